@@ -1,0 +1,1 @@
+"""Find out which part of alignment makes a language model overconfident."""

@@ -1,0 +1,1 @@
+"""One module a command: all orchestration, and the public Python functions."""

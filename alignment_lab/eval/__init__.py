@@ -1,0 +1,1 @@
+"""Scoring questions, stored predictions and metrics."""

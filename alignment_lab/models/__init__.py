@@ -1,0 +1,1 @@
+"""Loading models and adapters, and the shared-prefix forward pass."""

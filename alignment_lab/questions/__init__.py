@@ -1,0 +1,1 @@
+"""Questions, the tasks and files they come from, and the prompts and tokens they become."""

@@ -1,0 +1,34 @@
+"""A multiple-choice question, and a task made of them."""
+
+from dataclasses import dataclass
+from string import ascii_uppercase
+
+LETTERS = ascii_uppercase
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    id: str
+    """Unique within its task, and the same on every load."""
+    text: str
+    options: tuple[str, ...]
+    """From 2 to 26."""
+    answer: int
+    """Index of the right option, from 0."""
+    subject: str = ""
+    """Named in the prompt's first line, and the unit of per-subject figures."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    questions: tuple[Question, ...]
+    """The questions to score."""
+    demonstrations: tuple[Question, ...] = ()
+    """Solved examples to draw from. A question sees those of its own subject, if there are any."""
+    ordered: bool = False
+    """Whether the first demonstrations are the standard ones, to be shown in this order."""
+    topic: str = ""
+    """What the prompt's first line names for questions without a subject."""
+    partial: str = ""
+    """What is missing, such as '3 of 57 subjects', when this is not the whole task."""

@@ -1,0 +1,1 @@
+"""LoRA training with TRL's trainers on the shared-prefix forward pass."""
