@@ -1,0 +1,12 @@
+# LogiQA (Liu et al. 2020): logical reasoning, translated from Chinese civil service exams.
+layout: logiqa
+rows: 651
+topic: logical reasoning
+questions: Test.txt
+demonstrations: Eval.txt
+hub:
+  repo: lucasmccabe/logiqa
+  # A commit of refs/convert/parquet: the main branch holds only a loading script.
+  revision: fa9f9918fa81eca088805c1395d7f592f7755ae0
+  questions: default/test/0000.parquet
+  demonstrations: default/validation/0000.parquet
