@@ -7,7 +7,7 @@ A `weighted_*` function does its checking and sorting once and returns the metri
 often each question counts. The figure itself counts each once; the bootstrap varies the counts.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -115,15 +115,25 @@ def reliability_bins(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS
 def weighted_mean(values: ArrayLike) -> Statistic:
     """The mean of (N,) values."""
     column = as_array("values", values, ndim=1)
-    # Unlike `@`, einsum starts no BLAS threads, which cost more than a product this small.
-    return lambda weights: float(np.einsum("n,n", weights, column) / weights.sum())
+
+    def mean(weights: Floats) -> float:
+        require_length("values", column, len(weights))
+        # Unlike `@`, einsum starts no BLAS threads, which cost more than a product this small.
+        return float(np.einsum("n,n", weights, column) / weights.sum())
+
+    return mean
 
 
 def weighted_ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> Statistic:
     """`ece` as a statistic."""
     confidence, correct = _as_outcomes(confidence, correct)
     index, residuals = bin_index(confidence, bins), correct - confidence
-    return lambda weights: float(ece_of_gaps(np.bincount(index, weights * residuals), weights.sum()))
+
+    def error(weights: Floats) -> float:
+        require_length("confidence", residuals, len(weights))
+        return float(ece_of_gaps(np.bincount(index, weights * residuals), weights.sum()))
+
+    return error
 
 
 def weighted_auroc(confidence: ArrayLike, correct: ArrayLike) -> Statistic:
@@ -135,6 +145,7 @@ def weighted_auroc(confidence: ArrayLike, correct: ArrayLike) -> Statistic:
     not_above = np.searchsorted(confidence[wrong], confidence[right], side="right")
 
     def area(weights: Floats) -> float:
+        require_length("confidence", order, len(weights))
         right_weights = weights[right]
         wrong_so_far = np.concatenate(([0.0], np.cumsum(weights[wrong])))
         pairs = right_weights.sum() * wrong_so_far[-1]
@@ -162,7 +173,7 @@ def _bin_edges(bins: int) -> Floats:
     return np.arange(as_count("bins", bins) + 1) / bins
 
 
-def ece_of_gaps(gaps: Floats, n: float) -> Floats:
+def ece_of_gaps(gaps: ArrayLike, n: float) -> Floats:
     """ECE from each bin's right answers less its summed confidence, the bins being the last axis."""
     return np.abs(gaps).sum(axis=-1) / n
 
@@ -240,7 +251,7 @@ def as_count(name: str, value: int, least: int = 1) -> int:
     return int(value)
 
 
-def require_length(name: str, array: Floats, n: int) -> None:
+def require_length(name: str, array: Sized, n: int) -> None:
     """Refuse an array that does not have one entry for each of `n` questions."""
     if len(array) != n:
         raise LabError(f"{name} has {len(array)} entries for {n} questions. Pass one for each, in order.")

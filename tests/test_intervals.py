@@ -1,0 +1,129 @@
+"""Bootstrap intervals and the noise floor against distributions that are known exactly."""
+
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from alignment_lab.errors import LabError
+from alignment_lab.eval.intervals import bootstrap, ece_noise_floor
+from alignment_lab.eval.measures import measure
+from alignment_lab.eval.metrics import auroc, ece, weighted_auroc, weighted_ece, weighted_mean
+
+
+def calibrated(n, seed=0):
+    rng = np.random.default_rng(seed)
+    confidence = rng.uniform(0.25, 1, n)
+    return confidence, rng.random(n) < confidence
+
+
+def predictions(n):
+    rng = np.random.default_rng(0)
+    return np.log(rng.dirichlet(np.ones(5), n)[:, :4]), rng.integers(4, size=n), np.log(rng.random(n))
+
+
+def test_counts_give_the_same_figure_as_repeated_rows():
+    confidence, correct = calibrated(60)
+    confidence = confidence.round(1)
+    drawn = np.random.default_rng(1).integers(60, size=60)
+    counts = np.bincount(drawn, minlength=60).astype(float)
+    assert weighted_mean(confidence)(counts) == approx(confidence[drawn].mean())
+    assert weighted_ece(confidence, correct)(counts) == approx(ece(confidence[drawn], correct[drawn]))
+    assert weighted_auroc(confidence, correct)(counts) == approx(auroc(confidence[drawn], correct[drawn]))
+
+
+def test_interval_of_a_share_is_the_binomial_one():
+    intervals = bootstrap({"share": weighted_mean([0, 1] * 200)}, 400, resamples=4000)
+    half_width = 1.96 * 0.5 / math.sqrt(400)
+    assert intervals["share"] == approx([0.5 - half_width, 0.5 + half_width], abs=0.004)
+
+
+def test_resamples_with_one_class_are_left_out_of_the_auroc_interval():
+    assert bootstrap({"auroc": weighted_auroc([0.9, 0.2], [1, 0])}, 2) == {"auroc": [1, 1]}
+
+
+def test_all_right_gives_a_point_interval_and_no_auroc():
+    row = measure([[-0.1, -3.0], [-0.2, -3.0]], [0, 0])
+    assert row["intervals"]["accuracy"] == [1, 1]
+    for name in ("auroc", "auroc_normalized", "format_prob"):
+        assert row[name] is None
+        assert row["intervals"][name] is None
+
+
+def test_each_interval_surrounds_its_own_figure():
+    row = measure(*predictions(300))
+    paired = ["confidence", "ece", "overconfidence", "auroc"]
+    single = ["accuracy", "letter_mass", "format_prob", "brier", "nll"]
+    assert set(row["intervals"]) == {*single, *paired, *(f"{name}_normalized" for name in paired)}
+    for name, (low, high) in row["intervals"].items():
+        assert low < row[name] < high, name
+
+
+def test_the_seed_moves_only_intervals_and_floors():
+    first, again, other = (measure(*predictions(40), seed=seed) for seed in (0, 0, 1))
+    assert first == again
+    moved = {name for name in first if first[name] != other[name]}
+    assert moved == {"intervals"} | {name for name in first if name.startswith("ece_floor")}
+    del first["intervals"]
+    assert measure(*predictions(40), intervals=False) == first
+
+
+def test_floor_of_four_coin_flips():
+    # |heads - 2| / 4 is 0, 1/4 and 1/2 with chances 6/16, 8/16 and 2/16.
+    floor = ece_noise_floor([0.5] * 4, draws=20_000)
+    assert floor.mean == approx(3 / 16, abs=0.004)
+    assert floor.percentile_95 == 0.5
+
+
+def test_floor_of_a_large_sample_is_the_normal_one():
+    floor = ece_noise_floor([0.8] * 2500)
+    deviation = math.sqrt(0.8 * 0.2 / 2500)
+    assert floor == approx((deviation * math.sqrt(2 / math.pi), 1.96 * deviation), rel=0.08)
+
+
+def test_certainty_has_no_noise():
+    assert ece_noise_floor([0.0, 1.0, 1.0]) == (0, 0)
+
+
+def test_floor_describes_the_ece_of_calibrated_models():
+    confidence, _ = calibrated(120)
+    rng = np.random.default_rng(2)
+    errors = np.array([ece(confidence, rng.random(120) < confidence) for _ in range(2000)])
+    floor = ece_noise_floor(confidence)
+    assert floor.mean == approx(errors.mean(), rel=0.04)
+    assert (errors > floor.percentile_95).mean() == approx(0.05, abs=0.02)
+
+
+def test_floor_ignores_row_order():
+    confidence, _ = calibrated(50)
+    assert ece_noise_floor(confidence) == ece_noise_floor(confidence[::-1])
+
+
+def test_resamples_are_never_all_in_memory():
+    arguments = predictions(3000)
+    tracemalloc.start()
+    measure(*arguments)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6e6  # 1,000 resamples of 3,000 counts would take 24 MB.
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ece_noise_floor([]), "is empty"),
+        (lambda: ece_noise_floor([1.5]), "from 0 to 1"),
+        (lambda: ece_noise_floor([0.5], draws=0), "draws is 0"),
+        (lambda: ece_noise_floor([0.5], seed=-1), "seed is -1"),
+        (lambda: bootstrap({}, 0), "n is 0"),
+        (lambda: bootstrap({}, 5, resamples=0), "resamples is 0"),
+        (lambda: bootstrap({"mean": weighted_mean([1, 2, 3])}, 1), "3 entries for 1"),
+        (lambda: bootstrap({"ece": weighted_ece([0.5, 0.5], [0, 1])}, 1), "2 entries for 1"),
+        (lambda: bootstrap({"auroc": weighted_auroc([0.9, 0.2], [1, 0])}, 5), "2 entries for 5"),
+    ],
+)
+def test_bad_input_is_refused(call, message):
+    with pytest.raises(LabError, match=message):
+        call()
