@@ -10,3 +10,6 @@ hub:
   revision: fa9f9918fa81eca088805c1395d7f592f7755ae0
   questions: default/test/0000.parquet
   demonstrations: default/validation/0000.parquet
+  warning: >-
+    the hub's copy changes punctuation and cuts the first character from some options, in about 30 of
+    the 651 questions. For figures to publish, give the publisher's files with --data.

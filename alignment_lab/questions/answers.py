@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from alignment_lab.errors import LabError
-from alignment_lab.questions.cells import excerpt
+from alignment_lab.questions.cells import excerpt, fold
 from alignment_lab.questions.options import Options
 from alignment_lab.questions.question import LETTERS
 
@@ -37,12 +37,11 @@ def resolve_answers(keys: Sequence[Key], base: int | None) -> list[int]:
     proven = {style for found in readings if len(found) == 1 for style in found}
     if base is None and "number" in proven:
         base = _proven_base(keys, readings, proven)
-        readings = [_readings(key, base) for key in keys]
+        readings = [
+            _readings(key, base) if "number" in found else found
+            for key, found in zip(keys, readings, strict=True)
+        ]
     return [_settle(key, found, proven) for key, found in zip(keys, readings, strict=True)]
-
-
-def _fold(text: str) -> str:
-    return " ".join(text.casefold().split())
 
 
 def _number(written: str) -> int | None:
@@ -51,9 +50,9 @@ def _number(written: str) -> int | None:
 
 
 def _readings(key: Key, base: int | None) -> Readings:
-    written, count = _fold(key.written), len(key.options.texts)
+    written, count = fold(key.written), len(key.options.texts)
     labels = [label.casefold() for label in key.options.labels[:count]]
-    number = None if written and written in labels else _number(written)
+    number = None if base is None and written in labels else _number(written)
     bases = (0, 1) if base is None else (base,)
     found = {"number": set() if number is None else {number - b for b in bases if 0 <= number - b < count}}
     if written and (base is None or number is None):
@@ -79,7 +78,7 @@ def _by_letter(written: str, labels: list[str], texts: tuple[str, ...]) -> set[i
     else:
         return set()
     repeated = match and name != written and (match[2] or match[3])
-    return {index for index in indices if not repeated or _fold(texts[index]) == repeated}
+    return {index for index in indices if not repeated or fold(texts[index]) == repeated}
 
 
 def _by_text(key: Key, written: str) -> set[int]:
@@ -88,10 +87,7 @@ def _by_text(key: Key, written: str) -> set[int]:
         return {index for index, text in enumerate(texts) if text == key.written}
     if (number := _number(written)) is not None:
         return {index for index, text in enumerate(texts) if _number(text) == number}
-    # Folding keeps the first character, which spares folding most options.
-    return {
-        i for i, text in enumerate(texts) if text[0].casefold()[0] == written[0] and _fold(text) == written
-    }
+    return {index for index, text in enumerate(texts) if fold(text) == written}
 
 
 def _proven_base(keys: Sequence[Key], readings: Sequence[Readings], proven: set[str]) -> int:

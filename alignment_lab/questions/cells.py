@@ -1,6 +1,7 @@
 """Rows of a file, and the text of their cells."""
 
 import math
+import unicodedata
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +34,11 @@ def cell_text(value: Any, place: str) -> str:
             f"{place}: {excerpt(value)} stands where one text is expected. Write it as plain text."
         )
     return str(value)
+
+
+def fold(text: str) -> str:
+    """Text for comparison: letter case, spacing and the Unicode form of a character make no difference."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def excerpt(value: Any) -> str:

@@ -37,6 +37,8 @@ class Columns:
     passage: str | None
     subject: str | None
     id: str | None
+    unnamed: str | None
+    """A column without a name right after the options: whatever it holds may be one more."""
 
 
 def plain(name: str) -> str:
@@ -70,9 +72,12 @@ class ColumnFinder:
 
     def find(self, names: tuple[str, ...], place: str) -> Columns:
         if names not in self._found:
+            question, options = self._required("question", names, place), self._options(names, place)
+            after = names[names.index(options[-1]) + 1 :]
             self._found[names] = Columns(
-                question=self._required("question", names, place),
-                options=self._options(names, place),
+                question=question,
+                options=options,
+                unnamed=after[0] if after and not after[0].strip() else None,
                 answer=self._required("answer", names, place) if self._labelled else None,
                 passage=self._optional("passage", names, place),
                 subject=self._optional("subject", names, place),

@@ -23,6 +23,8 @@ class Hub(Settings):
     revision: str
     questions: Paths = Field(min_length=1)
     demonstrations: Paths = Field(default_factory=list)
+    warning: str = ""
+    """Shown on every load: a known fault of this copy."""
 
     @field_validator("revision")
     @classmethod

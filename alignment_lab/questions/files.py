@@ -8,7 +8,7 @@ from pathlib import Path
 from alignment_lab.errors import LabError
 from alignment_lab.questions import options
 from alignment_lab.questions.answers import Key, resolve_answers
-from alignment_lab.questions.cells import Row, cell_text
+from alignment_lab.questions.cells import Row, cell_text, excerpt, fold
 from alignment_lab.questions.columns import ColumnFinder, Columns
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.tables import NoHeader, read_rows
@@ -48,7 +48,7 @@ def read_unnumbered(
     questions = []
     for (row, found), each, answer in zip(rows, choices, answers, strict=True):
         subject = _text(row, found.subject)
-        subject = subjects.setdefault(subject.casefold(), subject)
+        subject = subjects.setdefault(fold(subject).rstrip("."), subject)
         questions.append(Question(_text(row, found.id), _stem(row, found), each.texts, answer, subject))
     return questions
 
@@ -81,6 +81,12 @@ def _rows(path: Path, finder: ColumnFinder) -> list[tuple[Row, Columns]]:
 
 
 def _options(rows: list[tuple[Row, Columns]]) -> list[options.Options]:
+    for row, found in rows:
+        if stray := _text(row, found.unnamed):
+            raise LabError(
+                f"{row.place}: {excerpt(stray)} follows the options in a column without a name. "
+                "Name that column: with the next letter if it holds an option."
+            )
     single = ((row.place, row.cells[found.options[0]]) for row, found in rows if len(found.options) == 1)
     joined = [(place, cell) for place, cell in single if options.is_joined(cell)]
     separator = options.find_separator(joined) if joined else ""

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,8 @@ MAX_BYTES = 512 * 2**20
 MAX_ROWS = 2**20
 HEADER_WITHIN = 100
 SEPARATORS = ",;\t|"
-ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_log = logging.getLogger(__name__)
+_KNOWN = re.compile("utf-|windows-1252")
 _JSON_GAP = re.compile(r"[\s\ufeff]*")
 
 IsHeader = Callable[[Sequence[str]], bool]
@@ -39,7 +41,7 @@ def read_rows(path: Path, is_header: IsHeader = any) -> list[Row]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _READERS:
         raise LabError(
-            f"{path}: '{suffix}' is not a known kind of question file. Save it as one of {', '.join(_READERS)}."
+            f"{path}: '{suffix}' is not a kind of question file. Save it as one of {', '.join(_READERS)}."
         )
     rows = list(islice(_READERS[suffix](path, is_header), MAX_ROWS + 1))
     _check_rows(path, len(rows))
@@ -61,12 +63,20 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    from charset_normalizer import from_bytes
+    from bs4.dammit import UnicodeDammit
 
-    match = from_bytes(read_bytes(path), cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    if match is None:
+    # A fixed order, because statistical detectors misread short files, even valid UTF-8.
+    decoded = UnicodeDammit(read_bytes(path) or b"\n", user_encodings=["utf-8", "windows-1252"])
+    text, encoding = decoded.unicode_markup, decoded.original_encoding or ""
+    if text is None or "\0" in text or decoded.contains_replacement_characters or not _KNOWN.match(encoding):
         raise LabError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    return str(match)
+    if encoding == "windows-1252":
+        _log.warning(
+            "%s is not UTF-8 and is read as Windows-1252. If it is not in a Western European language, "
+            "or was saved in a Macintosh or DOS format, its letters are wrong: save it as UTF-8.",
+            path,
+        )
+    return text
 
 
 def _check_bytes(path: Path, size: int) -> None:
@@ -103,8 +113,19 @@ def _delimited(path: Path, is_header: IsHeader) -> Iterator[Row]:
     tops = {mark: _top(csv_grid(path, text[: 2**20], mark, strict=False)) for mark in SEPARATORS}
     for mark, top in tops.items():
         if any(map(is_header, top)):
-            return _below_header(str(path), csv_grid(path, text, mark), is_header)
+            grid = _tab_grid(path, text) if mark == "\t" else csv_grid(path, text, mark)
+            return _below_header(str(path), grid, is_header)
     raise _no_header(path, tops.values())
+
+
+def _tab_grid(path: Path, text: str) -> Grid:
+    """Excel quotes the cells of a TSV file; in Google Sheets' TSV, quotation marks are text."""
+    try:
+        for _ in islice(csv_grid(path, text, "\t"), MAX_ROWS + HEADER_WITHIN):
+            pass
+    except LabError:
+        return enumerate((line.rstrip("\n").split("\t") for line in io.StringIO(text, newline=None)), 1)
+    return csv_grid(path, text, "\t")
 
 
 def _workbook(path: Path, is_header: IsHeader) -> Iterator[Row]:
@@ -121,7 +142,7 @@ def _workbook(path: Path, is_header: IsHeader) -> Iterator[Row]:
             f"{path}: the sheets {', '.join(map(repr, sheets))} all hold questions. "
             "Move them to one sheet, or hide the sheets that are not to be scored."
         )
-    return _below_header(f"{path}, sheet '{sheets[0]}'", book.grid(sheets[0]), is_header)
+    return _below_header(f"{path}, sheet '{sheets[0]}'", book.grid(sheets[0]), is_header, margin=True)
 
 
 def _names(cells: list[Any]) -> list[str]:
@@ -141,17 +162,15 @@ def _filled(cells: Iterable[Any]) -> bool:
     return any(cell.strip() if isinstance(cell, str) else cell is not None for cell in cells)
 
 
-def _below_header(source: str, grid: Grid, is_header: IsHeader) -> Iterator[Row]:
+def _below_header(source: str, grid: Grid, is_header: IsHeader, margin: bool = False) -> Iterator[Row]:
+    """Cells beyond the header are notes in a sheet's `margin`; in text they show a stray separator."""
     header = next(cells for _, cells in grid if is_header(_names(cells)))
-    names = _names(header)
-    while not names[-1]:
-        names.pop()
-    names = _distinct(names)
+    names = _distinct(_names(header) + ([""] if margin else []))
     for number, cells in grid:
         if not _filled(cells) or cells == header:
             continue
         place = f"{source}, row {number}"
-        if _filled(cells[len(names) :]):
+        if not margin and _filled(cells[len(names) :]):
             raise LabError(
                 f"{place} has more cells than the header has names. Put text that holds the separator "
                 "in quotation marks, or give the last column a name."

@@ -1,5 +1,6 @@
 """A task by its shipped name, from a user's task YAML, or from a file of questions."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from glob import glob
@@ -36,12 +37,17 @@ def load_task(
         questions = read_questions(path, columns=columns, answer_base=answer_base)
         return Task(Path(path.name.removesuffix(".gz")).stem, tuple(questions))
     definition = read_definition(path)
-    if path.parent != bundled.TASKS:
+    if str(task) not in bundled.names(bundled.TASKS):
         base = definition.answer_base if answer_base is None else answer_base
         stated = {"columns": {**definition.columns, **(columns or {})}, "answer_base": base}
         definition = definition.model_copy(update=stated)
     question_files, demonstration_files = _files(path, definition, data)
     questions = _read(question_files, definition)
+    if definition.rows and len(questions) > definition.rows:
+        raise LabError(
+            f"{path.stem} has {definition.rows:,} questions, but {len(questions):,} were read from "
+            f"{question_files[0].parent}. Keep only the task's own files there, one copy of each."
+        )
     demonstrations = _read(demonstration_files, definition, prefix="demonstration/")
     return Task(
         name=path.stem,
@@ -72,6 +78,8 @@ def _files(path: Path, definition: Definition, data: Path | None) -> tuple[list[
     """The files of the questions, and those of the demonstrations."""
     hub = definition.hub
     if hub and (data is None or not definition.questions):
+        if hub.warning:
+            logging.getLogger(__name__).warning("%s: %s", path.stem, hub.warning)
         return (
             [fetch(path.stem, hub, name) for name in hub.questions],
             [fetch(path.stem, hub, name) for name in hub.demonstrations],
@@ -92,11 +100,14 @@ def _folder(path: Path, definition: Definition, data: Path | None) -> Path:
     data = Path(data).expanduser()
     if not data.is_dir():
         raise LabError(f"{data} is not a folder. Give --data the folder that holds the files of {path.stem}.")
-    for folder in (data / path.stem, data):
+    # ARC and OpenBookQA have the same file names and layout.
+    if definition.hub and data.name != path.stem and data.name in bundled.names(bundled.TASKS):
+        raise LabError(f"{data} is named after the task {data.name}. Give --data the folder of {path.stem}.")
+    for folder in (data / path.stem, data, *([data.parent] if data.name == path.stem else [])):
         if _matches(folder, definition.questions):
             return folder
     if definition.hub is None:
-        return path.parent
+        return path.parent  # One --data may serve several tasks, of which this one needs none.
     raise LabError(
         f"{data} does not hold the files of {path.stem}: nothing matches {', '.join(definition.questions)}. "
         f"Give --data (in a recipe: eval.data.{path.stem}) the folder that does."

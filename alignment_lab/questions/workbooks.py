@@ -92,7 +92,7 @@ def _shown(cell: Any) -> str | Unreadable:
             f"(spreadsheets turn 1/2 into a date). {_RETYPE}"
         )
     return _number(value, style) or Unreadable(
-        f"cell {cell.coordinate} is {value} in the number format '{style}', so its text is not known. {_RETYPE}"
+        f"cell {cell.coordinate} is {value} in the format '{style}', so its text is not known. {_RETYPE}"
     )
 
 
