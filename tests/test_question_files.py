@@ -244,6 +244,7 @@ def test_an_answer_with_several_readings_follows_the_file(read, rows, base, expe
         ("question,A,B,,answer\nWhich?,x,y,z,A", "row 2: 'z' follows the options"),
         ("question,A,B,D,answer\nWhich?,x,y,z,A", "none for option C"),
         ("question,A,B,answer,Answer\nWhich?,x,y,A,B", "the same name"),
+        ("question,A,B,answer,correct answer\nWhich?,x,y,A,B", "could each be the column 'answer'"),
         ("question,A,B,B,answer\nWhich?,x,y,z,A", "the same name"),
         ("question,option0,option1,option2,answer\nWhich?,x,y,z,0", "start at 'option0'"),
         ("question,choices,answer\nWhich?,x|y,A\nWhat?,|x| |y,B", "row 3: .* part of an option"),

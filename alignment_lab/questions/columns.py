@@ -94,7 +94,13 @@ class ColumnFinder:
         if role in self._mapping:
             return _named(self._mapping[role], names, place)
         matches = (_only(spelling, names, place) for spelling in self._spellings(role))
-        return next((name for name in matches if name is not None), None)
+        found = [name for name in matches if name is not None]
+        if len(found) > 1:
+            raise LabError(
+                f"{place}: {_listed(found)} could each be the column '{role}'. "
+                f"Choose with --column {role}=NAME."
+            )
+        return found[0] if found else None
 
     def _required(self, role: str, names: Sequence[str], place: str) -> str:
         name = self._optional(role, names, place)
