@@ -1,0 +1,79 @@
+"""Putting LoRA adapters on a model and taking them off, leaving its weights as they were."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from transformers import PreTrainedModel
+
+from alignment_lab.errors import LabError
+from alignment_lab.hashing import digest_files
+from alignment_lab.recipe import LoraSettings
+
+
+def adapter_fingerprint(folder: Path) -> str:
+    weights = list(folder.glob("adapter_model.*"))
+    if not weights or not (folder / "adapter_config.json").is_file():
+        inside = sorted(folder.glob("**/adapter_config.json"))
+        remedy = f"Did you mean {inside[-1].parent}?" if inside else "Give a folder that PEFT saved."
+        raise LabError(f"{folder} lacks adapter_config.json or adapter_model.safetensors. {remedy}")
+    return digest_files([folder / "adapter_config.json", *weights])
+
+
+@contextmanager
+def new_adapter(network: PreTrainedModel, lora: LoraSettings) -> Iterator[PeftModel]:
+    """A trainable adapter that starts as the identity, drawn from torch's global seed."""
+    targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
+    config = LoraConfig(task_type="CAUSAL_LM", r=lora.r, lora_alpha=lora.lora_alpha, target_modules=targets)
+    with _attached(network, config, "lora.target_modules") as adapted:
+        yield adapted
+
+
+@contextmanager
+def saved_adapter(network: PreTrainedModel, folder: Path) -> Iterator[None]:
+    """`network` computes with the adapter in `folder`. It is never merged, which would change outputs."""
+    config = PeftConfig.from_pretrained(str(folder))
+    if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
+        raise LabError(f"{folder} is not a plain LoRA adapter. Merge it into its base, and score that model.")
+    config.inference_mode = True
+    with _attached(network, config, str(folder)) as adapted:
+        weights = load_peft_weights(str(folder), device="cpu")
+        _check_fit(adapted, weights, folder)
+        set_peft_model_state_dict(adapted, weights)
+        adapted.eval()
+        yield
+
+
+def save_adapter(adapted: PeftModel, folder: Path) -> None:
+    # Left on "auto", PEFT asks the hub whether the vocabulary was resized.
+    adapted.save_pretrained(str(folder), save_embedding_layers=False)
+
+
+@contextmanager
+def _attached(network: PreTrainedModel, config: LoraConfig, source: str) -> Iterator[PeftModel]:
+    try:
+        adapted = get_peft_model(network, config)
+    except ValueError as error:
+        raise LabError(f"{source} does not fit {network.name_or_path}: {error}") from error
+    try:
+        yield adapted
+    finally:
+        adapted.unload()
+        network.eval()
+
+
+def _check_fit(adapted: PeftModel, weights: dict[str, Any], folder: Path) -> None:
+    """PEFT only warns about weights that find no place, and about places that get no weights."""
+    needed = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    possible = get_peft_model_state_dict(adapted, save_embedding_layers=True)
+    wrong = [key for key in needed if key not in weights] + [
+        key for key, tensor in weights.items() if key not in possible or possible[key].shape != tensor.shape
+    ]
+    if wrong:
+        raise LabError(
+            f"{folder} does not fit this model: {len(wrong)} weights are missing, extra or of another "
+            f"shape, such as {wrong[0]}. Give the model that the adapter was trained on."
+        )

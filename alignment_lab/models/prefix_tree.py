@@ -1,0 +1,77 @@
+"""Token sequences merged into a tree, so that each distinct prefix appears once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A run of nodes that go through the model together."""
+
+    tokens: Ints
+    positions: Ints
+    kept: Ints
+    """Which of the nodes that the previous row could see are ancestors of this row."""
+    visible: NDArray[np.bool_]
+    """(T, kept + T): whether a node attends to each kept node, then to each node of the row."""
+    contexts: Ints
+    """The contexts that end in this row."""
+    columns: Ints
+    """Where in the row each of them ends."""
+
+
+class PrefixTree:
+    """Nodes are numbered depth first, so node j is an ancestor of i (or i itself) if j <= i < end[j]."""
+
+    def __init__(self, contexts: Sequence[Ints]) -> None:
+        self.order = np.array(sorted(range(len(contexts)), key=lambda i: contexts[i].tobytes()), dtype=int)
+        ordered = [contexts[i] for i in self.order]
+        shared = np.array([0, *(_common_length(a, b) for a, b in pairwise(ordered))])
+        lengths = np.array([len(context) for context in ordered])
+        stops = np.cumsum(lengths - shared)
+
+        self.last_node = stops - 1
+        """The node at which each context ends, in the sequence of `order`."""
+        self.is_leaf = np.append(shared[1:] < lengths[:-1], True)
+        """Whether no later context in `order` contains this one."""
+        self.tokens = np.concatenate([context[n:] for context, n in zip(ordered, shared, strict=True)])
+        self.positions = np.arange(stops[-1]) + np.repeat(lengths - stops, lengths - shared)
+        self.end = np.empty(stops[-1], dtype=int)
+
+        path = np.empty(lengths.max(), dtype=int)
+        for kept, length, stop, kept_next in zip(shared, lengths, stops, [*shared[1:], 0], strict=True):
+            path[kept:length] = np.arange(stop - length + kept, stop)
+            self.end[path[kept_next:length]] = stop
+
+    def rows(self, row_tokens: int) -> Iterator[Row]:
+        """Cut the nodes into rows of about equal size, none above `row_tokens`."""
+        seen = np.empty(0, dtype=int)
+        for nodes in np.array_split(np.arange(len(self.tokens)), -(-len(self.tokens) // row_tokens)):
+            kept = np.flatnonzero(self.end[seen] > nodes[0])
+            seen = np.concatenate([seen[kept], nodes])
+            ending = slice(*np.searchsorted(self.last_node, [nodes[0], nodes[-1] + 1]))
+            yield Row(
+                tokens=self.tokens[nodes],
+                positions=self.positions[nodes],
+                kept=kept,
+                visible=(seen <= nodes[:, None]) & (nodes[:, None] < self.end[seen]),
+                contexts=self.order[ending],
+                columns=self.last_node[ending] - nodes[0],
+            )
+
+    def branches(self) -> list[Ints]:
+        """The contexts in groups, each of which one plain row serves: its last member holds the others."""
+        return np.split(self.order, np.flatnonzero(self.is_leaf)[:-1] + 1)
+
+
+def _common_length(a: Ints, b: Ints) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    first = int(differs.argmax())
+    return first if differs[first] else length

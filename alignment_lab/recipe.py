@@ -1,0 +1,253 @@
+"""A study as checked data: defaults, then a YAML file, then `key=value` overrides."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from alignment_lab import bundled
+from alignment_lab.errors import LabError, suggestion
+from alignment_lab.questions.prompts import Format, Style
+from alignment_lab.questions.protocol import Setting, settings_grid
+from alignment_lab.settings import Settings, Several, parse_yaml, read_mapping, validate
+
+PAPER_SCHEMES = ["sft-format", "sft-choice", "sft-mixed", "dpo-format", "dpo-choice", "dpo-mixed"]
+MAX_ROWS = 5_000_000
+
+Objective = Literal["sft", "dpo"]
+Overrides = Sequence[str] | Mapping[str, Any]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    repeated = [item for index, item in enumerate(items) if item in items[:index]]
+    if repeated:
+        raise ValueError(f"{repeated[0]} is listed twice. List it once.")
+    return items
+
+
+Distinct = AfterValidator(_distinct)
+NotEmpty = Field(min_length=1)
+
+
+class ModelSettings(Settings):
+    name: str = ""
+    revision: str | None = None
+    device: Literal["auto", "cuda", "split", "mps", "cpu"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    max_length: PositiveInt | None = None
+
+
+class Stage(Settings):
+    """One model of a recipe that compares several."""
+
+    name: str
+    revision: str | None = None
+    adapter: Path | None = None
+    styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError("this model is not on the hub. Set the key to the folder that holds it.")
+        return {"name": value} if isinstance(value, str) else value
+
+
+class DataSettings(Settings):
+    questions: PositiveInt = 1024
+    test_questions: PositiveInt = 500
+    options: Annotated[int, Field(ge=2, le=26)] = 4
+    distractors: Literal["random", "lookalike"] = "random"
+    counterbalance: bool = True
+    words: Path | None = None
+    templates: Path | None = None
+
+    @property
+    def rotations(self) -> int:
+        """Training rows made of one question."""
+        return self.options if self.counterbalance else 1
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if max(self.questions * self.rotations, self.test_questions) > MAX_ROWS:
+            raise ValueError(f"that is more than the limit of {MAX_ROWS:,} rows. Ask for fewer questions.")
+        return self
+
+
+class LoraSettings(Settings):
+    r: PositiveInt = 8
+    lora_alpha: PositiveInt = 16
+    target_modules: Annotated[Several[str], NotEmpty] = ["all-linear"]
+
+
+class ObjectiveSettings(Settings):
+    """What one objective may set differently from `train`."""
+
+    max_steps: PositiveInt | None = None
+    stop_loss: NonNegativeFloat | None = None
+    learning_rate: PositiveFloat | None = None
+    warmup_steps: NonNegativeInt | None = None
+    weight_decay: NonNegativeFloat | None = None
+    max_grad_norm: NonNegativeFloat | None = None
+
+
+class DpoSettings(ObjectiveSettings):
+    beta: PositiveFloat = 0.1
+
+
+class TrainSettings(Settings):
+    max_steps: PositiveInt = 32
+    stop_loss: NonNegativeFloat = 0.0
+    learning_rate: PositiveFloat = 1e-4
+    warmup_steps: NonNegativeInt = 2
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 1.0
+    batch_size: PositiveInt = 8
+    accumulation_steps: PositiveInt = 1
+    checkpoints: Several[PositiveInt] | None = None
+    sft: ObjectiveSettings = ObjectiveSettings()
+    dpo: DpoSettings = DpoSettings()
+
+    def of(self, objective: Objective) -> Self:
+        """These settings with the objective's own in their place."""
+        own = getattr(self, objective).model_dump(exclude_none=True, exclude={"beta"})
+        return self.model_copy(update=own)
+
+    def saves_at(self, step: int) -> bool:
+        """Powers of two by default, since most of the change happens in the first steps."""
+        return step.bit_count() == 1 if self.checkpoints is None else step in self.checkpoints
+
+    @model_validator(mode="after")
+    def _whole_micro_batches(self) -> Self:
+        if self.batch_size % self.accumulation_steps:
+            raise ValueError(
+                f"batch_size={self.batch_size} does not split into accumulation_steps="
+                f"{self.accumulation_steps} equal parts. Change one of them."
+            )
+        return self
+
+
+class EvalSettings(Settings):
+    tasks: Annotated[Several[str], NotEmpty, Distinct] = ["word_picking", "general_knowledge"]
+    data: Path | dict[str, Path] = {}
+    limit: PositiveInt | None = None
+    checkpoint_limit: NonNegativeInt | None = None
+    base_shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0, 5]
+    final_shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0]
+    formats: Annotated[Several[Format], NotEmpty, Distinct] = ["paren"]
+    styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
+    draws: PositiveInt = 1
+    demonstrations: Annotated[Several[Literal["own", "word_picking"]], NotEmpty, Distinct] = ["own"]
+    seed: Seed = 0
+
+    def data_for(self, task: str) -> Path | None:
+        """`data` is one folder for all tasks, or a folder for each of some."""
+        return self.data.get(Path(task).stem) if isinstance(self.data, dict) else self.data
+
+    @model_validator(mode="after")
+    def _data_names_tasks(self) -> Self:
+        known = {*bundled.names(bundled.TASKS), *(Path(task).stem for task in self.tasks)}
+        for name in self.data.keys() - known if isinstance(self.data, dict) else ():
+            raise ValueError(f"data.{name} names no task. {suggestion(name, known)}")
+        return self
+
+
+class WandbSettings(Settings):
+    mode: Literal["offline", "online", "disabled"] | None = None
+    project: str | None = None
+    entity: str | None = None
+
+
+class Recipe(Settings):
+    model: ModelSettings = ModelSettings()
+    models: dict[str, dict[str, Stage]] = {}
+    schemes: Annotated[Several[str], Distinct] = PAPER_SCHEMES
+    seeds: Annotated[Several[Seed], NotEmpty, Distinct] = [0]
+    style: Style = "plain"
+    data: DataSettings = DataSettings()
+    lora: LoraSettings = LoraSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if bool(self.model.name) == bool(self.models):
+            raise ValueError("set either model.name, to train one model, or models, to compare several.")
+        if self.models and self.schemes:
+            raise ValueError("a recipe that lists models only evaluates them. Set 'schemes: []'.")
+        if self.schemes and self.train.batch_size % self.data.rotations:
+            raise ValueError(
+                f"train.batch_size={self.train.batch_size} would split the {self.data.options} rotations of "
+                f"a question. Make it a multiple of {self.data.options}, or set data.counterbalance=false."
+            )
+        return self
+
+    @property
+    def eval_styles(self) -> list[Style]:
+        return self.eval.styles or [self.style]
+
+    def base_settings(self) -> list[Setting]:
+        """All that anything is scored in. The base model gets every setting that a checkpoint gets."""
+        wanted = self.eval
+        shots = set(wanted.base_shots)
+        if self.schemes:
+            shots |= {*wanted.final_shots, *([] if wanted.checkpoint_limit == 0 else [0])}
+        lists = [
+            stage.styles or self.eval_styles for family in self.models.values() for stage in family.values()
+        ]
+        styles = list(dict.fromkeys(chain(*lists))) or self.eval_styles
+        return settings_grid(sorted(shots), wanted.formats, styles, wanted.demonstrations, wanted.draws)
+
+    def training_keys(self) -> dict[str, Any]:
+        """The dotted keys that decide what an adapter learns, apart from the model."""
+        content = self.model_dump(mode="json", include={"style", "data", "lora", "train"})
+        return {key: value for key, value in flattened(content) if key != "data.test_questions"}
+
+
+def load_recipe(recipe: str | Path, overrides: Overrides = ()) -> Recipe:
+    """`recipe` is a shipped name or a path. Overrides are `key=value` strings, or a mapping."""
+    content = read_mapping(bundled.find_yaml(recipe, bundled.RECIPES, "recipe"))
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    for key, value in pairs:
+        _assign(content, key, value)
+    return validate(Recipe, content, str(recipe))
+
+
+def flattened(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise LabError(f"'{override}' is not an override. Write key=value with no spaces: train.max_steps=20")
+    return key, parse_yaml(text, f"the override '{override}'")
+
+
+def _assign(content: dict[str, Any], key: str, value: Any) -> None:
+    if isinstance(value, Mapping) and value:
+        for inner_key, inner_value in value.items():
+            _assign(content, f"{key}.{inner_key}", inner_value)
+        return
+    *blocks, leaf = key.split(".")
+    for block in blocks:
+        if not isinstance(content.get(block), dict):
+            content[block] = {}
+        content = content[block]
+    content[leaf] = value
