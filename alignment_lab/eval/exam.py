@@ -1,0 +1,93 @@
+"""A task in one setting, rendered and encoded once for the base model and all its checkpoints."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alignment_lab.errors import LabError
+from alignment_lab.hashing import digest
+from alignment_lab.questions.prompts import conversation, render, response
+from alignment_lab.questions.protocol import Assignment, Setting
+from alignment_lab.questions.question import Question
+from alignment_lab.questions.tokens import AnswerTokens, answer_tokens, encode
+
+_ENCODE_BATCH = 512
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    question: Question
+    prompt: str
+    ids: NDArray[np.int32]
+    shots: int
+    """The demonstrations that fitted."""
+
+
+@dataclass(frozen=True)
+class Exam:
+    task: str
+    partial: str
+    setting: Setting
+    items: tuple[Item, ...]
+    skipped: tuple[str, ...]
+    """The ids of questions that are too long even with no demonstration."""
+    answers: AnswerTokens
+
+    def only(self, ids: Collection[str]) -> "Exam":
+        items = tuple(item for item in self.items if item.question.id in ids)
+        return replace(self, items=items, skipped=tuple(name for name in self.skipped if name in ids))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        questions = [item.question for item in self.items]
+        return digest(
+            [self.task, self.partial, astuple(self.setting), self.skipped, astuple(self.answers)],
+            [[q.id, q.text, q.options, q.answer, q.subject] for q in questions],
+            *(item.ids.tobytes() for item in self.items),
+        )
+
+
+def prepare_exam(assignment: Assignment, tokenizer: Any, max_length: int) -> Exam:
+    """Where a prompt is too long, its last demonstrations are dropped whole. Nothing is ever cut."""
+    task, setting, shown = assignment.task, assignment.setting, assignment.shown
+    answers = answer_tokens(tokenizer, setting.format, setting.style)
+    items: dict[str, Item] = {}
+    waiting = list(task.questions)
+    for shots in range(setting.shots, -1, -1):
+        for start in range(0, len(waiting), _ENCODE_BATCH):
+            batch = waiting[start : start + _ENCODE_BATCH]
+            turns = [conversation(q, shown[q.subject][:shots], setting.format, task.topic) for q in batch]
+            texts = [render(turn, setting.style, tokenizer) for turn in turns]
+            for question, text, ids in zip(
+                batch, texts, _prompt_ids(texts, setting, answers, tokenizer), strict=True
+            ):
+                if len(ids) + max(map(len, answers.paths[: len(question.options)])) - 1 <= max_length:
+                    items[question.id] = Item(question, text.rstrip(" "), ids, shots)
+        waiting = [question for question in waiting if question.id not in items]
+    if not items:
+        raise LabError(
+            f"No question of {task.name} fits in {max_length} tokens. Raise the maximum length, "
+            "or use a model with a longer context."
+        )
+    fitted = tuple(items[question.id] for question in task.questions if question.id in items)
+    return Exam(task.name, task.partial, setting, fitted, tuple(question.id for question in waiting), answers)
+
+
+def _prompt_ids(
+    texts: Sequence[str], setting: Setting, answers: AnswerTokens, tokenizer: Any
+) -> list[NDArray[np.int32]]:
+    """Encode each prompt with an answer after it, as it would be in running text, and cut the answer off."""
+    answered = [text + response(0, setting.format) for text in texts]
+    encoded = encode(tokenizer, answered, setting.style)["input_ids"]
+    size = len(answers.ending)
+    for text, ids in zip(answered, encoded, strict=True):
+        if tuple(ids[-size:]) != answers.ending:
+            raise LabError(
+                f"The tokenizer of {tokenizer.name_or_path} spells the answer differently after the prompt "
+                f"that ends {text[-80:]!r}, so its letters cannot be read. Use the other style."
+            )
+    return [np.array(ids[: 1 - size], dtype=np.int32) for ids in encoded]

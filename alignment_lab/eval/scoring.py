@@ -1,0 +1,124 @@
+"""From a model's logits to the log-probabilities of the identifier and of each letter."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedModel
+
+from alignment_lab.errors import LabError
+from alignment_lab.eval.exam import Exam
+from alignment_lab.eval.predictions import Predictions
+from alignment_lab.models.forward import next_token_logits
+from alignment_lab.models.prefix_tree import Ints
+from alignment_lab.questions.tokens import AnswerTokens, Ids
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What is kept of the next-token distribution after each of some contexts (any leading shape)."""
+
+    logprobs: dict[int, Floats]
+    pooled: Floats
+    """Of all the tokens that begin with the identifier, where it merges with letters."""
+    top: Ints
+
+    def at(self, index: Ints) -> "_Reading":
+        logprobs = {token: values[index] for token, values in self.logprobs.items()}
+        return _Reading(logprobs, self.pooled[index], self.top[index])
+
+
+def score(
+    network: PreTrainedModel, tokenizer: Any, exam: Exam, advance: Callable[[float], object] = lambda _: None
+) -> Predictions:
+    """One pass gives the identifier and every letter. `advance` is told how many questions are done."""
+    by_count = defaultdict(list)
+    for index, item in enumerate(exam.items):
+        by_count[len(item.question.options)].append(index)
+
+    contexts: list[Ints] = []
+    places: dict[int, dict[Ids, Ints]] = defaultdict(dict)
+    for count, members in by_count.items():
+        for stem in sorted({path[:n] for path in exam.answers.paths[:count] for n in range(len(path))}):
+            places[count][stem] = len(contexts) + np.arange(len(members))
+            tail = np.array(stem, dtype=np.int32)
+            contexts += [np.concatenate([exam.items[i].ids, tail]) for i in members]
+    watched = sorted({token for path in exam.answers.paths[: max(by_count)] for token in path})
+    share = len(exam.items) / len(contexts)
+    reading = _read(network, contexts, watched, exam.answers, lambda done: advance(done * share))
+
+    letters = np.full((len(exam.items), max(by_count)), -np.inf)
+    identifier = np.zeros(len(exam.items))
+    rivals = np.full((2, len(exam.items)), -1)
+    for count, members in by_count.items():
+        after = {stem: reading.at(index) for stem, index in places[count].items()}
+        if exam.setting.format == "paren":
+            identifier[members], rivals[0, members] = _identifier(after, exam.answers, count)
+        joint, rivals[1, members] = _letters(after, exam.answers.paths[:count])
+        letters[members, :count] = joint - identifier[members, None]
+
+    names = {token: tokenizer.decode([token]) if token >= 0 else None for token in np.unique(rivals).tolist()}
+    return Predictions.of(
+        exam,
+        letter_logprobs=letters,
+        format_logprob=identifier if exam.setting.format == "paren" else None,
+        instead_of_identifier=[names[token] for token in rivals[0].tolist()],
+        instead_of_letter=[names[token] for token in rivals[1].tolist()],
+    )
+
+
+@torch.no_grad()
+def _read(
+    network: PreTrainedModel,
+    contexts: Sequence[Ints],
+    watched: list[int],
+    answers: AnswerTokens,
+    advance: Callable[[int], object],
+) -> _Reading:
+    values = np.empty((len(contexts), len(watched)))
+    pooled = np.empty(len(contexts))
+    top = np.empty(len(contexts), dtype=int)
+    for indices, logits in next_token_logits(network, contexts):
+        logprobs = logits.log_softmax(dim=-1)
+        values[indices] = logprobs[:, watched].cpu().numpy()
+        pooled[indices] = logprobs[:, list(answers.identifier_tokens)].logsumexp(dim=-1).cpu().numpy()
+        top[indices] = logits.argmax(dim=-1).cpu().numpy()
+        if not np.isfinite(values[indices]).all():
+            raise LabError(
+                f"{network.name_or_path} gives logits that are not finite in {network.dtype}. "
+                "Use the precision bf16 or fp32, and check that its weights and adapter are sound."
+            )
+        advance(len(indices))
+    return _Reading(dict(zip(watched, values.T, strict=True)), pooled, top)
+
+
+def _identifier(after: dict[Ids, _Reading], answers: AnswerTokens, count: int) -> tuple[Floats, Ints]:
+    """log P(identifier), and the token that the model prefers to open with (-1 if none)."""
+    openers = {path[0] for path in answers.paths[:count]}
+    if answers.first_merged >= count:
+        return _along(after, answers.paths[0][:-1]), _rival(after[()], openers)
+    lead = answers.paths[answers.first_merged][:-1]
+    openers |= set(() if lead else answers.identifier_tokens)
+    return _along(after, lead) + after[lead].pooled, _rival(after[()], openers)
+
+
+def _letters(after: dict[Ids, _Reading], paths: Sequence[Ids]) -> tuple[Floats, Ints]:
+    """(N, K) log P(identifier and letter), and the token that the model prefers to a letter (-1 if none)."""
+    fork = max((stem for stem in after if all(path[: len(stem)] == stem for path in paths)), key=len)
+    joint = np.stack([_along(after, path) for path in paths], axis=1)
+    return joint, _rival(after[fork], {path[len(fork)] for path in paths})
+
+
+def _along(after: dict[Ids, _Reading], path: Ids) -> Floats:
+    steps = (after[path[:n]].logprobs[token] for n, token in enumerate(path))
+    return sum(steps, start=np.zeros(len(after[()].top)))
+
+
+def _rival(reading: _Reading, wanted: set[int]) -> Ints:
+    return np.where(np.isin(reading.top, list(wanted)), -1, reading.top)

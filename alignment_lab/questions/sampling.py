@@ -1,0 +1,111 @@
+"""Which questions are scored, and which demonstrations each one sees."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from alignment_lab.errors import LabError
+from alignment_lab.questions.question import Question, Task
+
+K = TypeVar("K", bound=Hashable)
+
+
+def stratified_order(questions: Sequence[Question], seed: int | str) -> list[Question]:
+    """A seeded order of which every head is a sample stratified by subject, and then by answer."""
+    rng = random.Random(seed)
+    shuffled = rng.sample(list(questions), len(questions))
+    subjects = _grouped(shuffled, lambda question: question.subject).values()
+    return _interleave([_interleave(list(_grouped(s, lambda q: q.answer).values())) for s in subjects])
+
+
+def sample(task: Task, limit: int | None, seed: int) -> Task:
+    """At most `limit` questions, in the task's order. A smaller limit gives a subset of a larger one."""
+    if limit is None or limit >= len(task.questions):
+        return task
+    chosen = {question.id for question in stratified_order(task.questions, seed)[:limit]}
+    return replace(task, questions=tuple(question for question in task.questions if question.id in chosen))
+
+
+def hold_out(task: Task, count: int, seed: int) -> Task:
+    """Give a task that has no demonstrations `count` of its own questions, which are then not scored."""
+    if task.demonstrations or not count:
+        return task
+    distinct = {_content(question): question for question in task.questions}
+    if count >= len(distinct):
+        raise LabError(
+            f"{task.name} has no demonstrations of its own, so {count} of its questions must be held out, "
+            f"but it has only {len(distinct)}. Ask for fewer shots, or add questions."
+        )
+    held = stratified_order(list(distinct.values()), f"held out {seed}")[:count]
+    shown = {_content(question) for question in held}
+    return replace(
+        task,
+        questions=tuple(question for question in task.questions if _content(question) not in shown),
+        demonstrations=tuple(replace(question, subject="") for question in held),
+    )
+
+
+def demonstrations(task: Task, shots: int, draw: int, seed: int) -> dict[str, tuple[Question, ...]]:
+    """For each subject, `shots` demonstrations, none of which is a question that they precede.
+
+    Draw 0 is the task's standard set, if it has one. Draws share no demonstration while the supply lasts.
+    """
+    asked = _grouped(task.questions, lambda question: question.subject)
+    if not shots:
+        return dict.fromkeys(asked, ())
+    by_subject = _grouped(task.demonstrations, lambda question: question.subject)
+    shared = [subject for subject in asked if subject not in by_subject]
+    pools = [([subject], by_subject[subject]) for subject in asked if subject in by_subject]
+    if shared:
+        pools.append((shared, list(task.demonstrations)))
+
+    chosen = {}
+    for subjects, pool in pools:
+        scored = {_content(question) for subject in subjects for question in asked[subject]}
+        pool = [question for question in pool if _content(question) not in scored]
+        if len(pool) < shots:
+            where = f" for {subjects[0]}" if subjects[0] else ""
+            raise LabError(
+                f"{task.name} has {len(pool)} demonstrations{where}, and {shots} shots were asked for. "
+                "Ask for fewer."
+            )
+        chosen |= dict.fromkeys(subjects, _draw(pool, shots, draw, seed, task.ordered))
+    return chosen
+
+
+def _draw(pool: list[Question], shots: int, draw: int, seed: int, ordered: bool) -> tuple[Question, ...]:
+    if ordered and draw < len(pool) // shots:
+        return tuple(pool[draw * shots : (draw + 1) * shots])
+    for index in range(draw + 1):
+        if index % (len(pool) // shots) == 0:
+            left = pool
+        order = stratified_order(left, f"{seed} {index}")
+        picked, left = order[:shots], order[shots:]
+    # In stratified order the answers alternate, a pattern that a model could continue.
+    return tuple(random.Random(f"{seed} {draw}").sample(picked, shots))
+
+
+def _content(question: Question) -> tuple[str, ...]:
+    """What makes two rows the same question, whatever the order of their options."""
+    return tuple(
+        " ".join(text.casefold().split()) for text in (question.text, question.options[question.answer])
+    )
+
+
+def _grouped(questions: Sequence[Question], key: Callable[[Question], K]) -> dict[K, list[Question]]:
+    groups = defaultdict(list)
+    for question in questions:
+        groups[key(question)].append(question)
+    return dict(groups)
+
+
+def _interleave(groups: Sequence[list[Question]]) -> list[Question]:
+    """One from each group, and from there on each in proportion to its size (the Sainte-Lague rule)."""
+    ranked = [
+        ((rank + 0.5) / len(group) if rank else 0.0, question)
+        for group in groups
+        for rank, question in enumerate(group)
+    ]
+    return [question for _, question in sorted(ranked, key=lambda pair: pair[0])]
