@@ -1,0 +1,141 @@
+"""A scheme is data: which response is shown, and which of its spans or which pair carries the loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from alignment_lab import bundled
+from alignment_lab.errors import LabError, suggestion
+from alignment_lab.questions.prompts import IDENTIFIER
+from alignment_lab.questions.question import LETTERS
+from alignment_lab.settings import Settings, Several, read_mapping, validate
+
+BASE = "base"
+"""What tables call the untrained model."""
+_SLOT = "{letter}"
+
+SpanName = Literal["lead", "identifier", "letter", "rest"]
+DpoLossType = Literal[
+    "sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair", "sppo_hard",
+    "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "udpo", "sft",
+]  # fmt: skip
+
+
+@cache
+def _formats() -> dict[str, str]:
+    return read_mapping(bundled.DATA_GEN / "formats.yaml")
+
+
+def _spelt_out(format: str) -> str:
+    text = _formats().get(format, format).strip()
+    if text.count(_SLOT) != 1:
+        raise ValueError(
+            f"'{format}' is no named format, nor text with one {_SLOT}. {suggestion(format, _formats())}"
+        )
+    return text
+
+
+@dataclass(frozen=True)
+class Span:
+    name: SpanName
+    start: int
+    end: int
+
+
+class Response(Settings):
+    format: Annotated[str, AfterValidator(_spelt_out)]
+    letter: Literal["right", "wrong"]
+
+    def text(self, right: int, wrong: int) -> str:
+        return self.format.replace(_SLOT, LETTERS[right if self.letter == "right" else wrong])
+
+    def spans(self) -> list[Span]:
+        """The parts of the text that are not empty. A space goes with what follows it, as in tokens."""
+        before, after = self.format.split(_SLOT)
+        has_identifier = before.endswith(IDENTIFIER)
+        lead = len(before.removesuffix(IDENTIFIER).rstrip(" "))
+        letter = len(before) if has_identifier else lead
+        spans = [
+            Span("lead", 0, lead),
+            Span("identifier", lead, letter),
+            Span("letter", letter, len(before) + 1),
+            Span("rest", len(before) + 1, len(before) + 1 + len(after)),
+        ]
+        return [span for span in spans if span.start < span.end]
+
+
+class SftLoss(Settings):
+    loss_type: Literal["nll", "dft"] = "nll"
+
+
+class DpoLoss(Settings):
+    """Named as in TRL's DPOConfig. What is left unset keeps TRL's default, and `beta` the recipe's."""
+
+    loss_type: Annotated[Several[DpoLossType], Field(min_length=1)] = ["sigmoid"]
+    loss_weights: Several[float] | None = None
+    beta: PositiveFloat | None = None
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] | None = None
+    f_alpha_divergence_coef: float | None = None
+    ld_alpha: NonNegativeFloat | None = None
+    use_weighting: bool | None = None
+    discopop_tau: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _one_weight_a_loss(self) -> Self:
+        if self.loss_weights is not None and len(self.loss_weights) != len(self.loss_type):
+            raise ValueError("loss_weights and loss_type differ in length. Give one weight for each loss.")
+        return self
+
+
+class SftScheme(Settings):
+    objective: Literal["sft"]
+    response: Response
+    spans: Annotated[Several[SpanName], Field(min_length=1)]
+    loss: SftLoss = SftLoss()
+
+    def trained_spans(self) -> list[Span]:
+        return [span for span in self.response.spans() if span.name in self.spans]
+
+    @model_validator(mode="after")
+    def _spans_exist(self) -> Self:
+        if absent := set(self.spans) - {span.name for span in self.response.spans()}:
+            raise ValueError(f"'{self.response.format}' has no {min(absent)}. Take it out of spans.")
+        return self
+
+
+class DpoScheme(Settings):
+    objective: Literal["dpo"]
+    chosen: Response
+    rejected: Response
+    loss: DpoLoss = DpoLoss()
+
+    @model_validator(mode="after")
+    def _pair_differs(self) -> Self:
+        if self.chosen == self.rejected:
+            raise ValueError("chosen and rejected are the same, so nothing is learnt. Change one of them.")
+        return self
+
+
+Scheme = SftScheme | DpoScheme
+
+
+def load_schemes(listed: Sequence[str]) -> dict[str, Scheme]:
+    """Shipped names or paths. A scheme is called after its file."""
+    schemes: dict[str, Scheme] = {}
+    for entry in listed:
+        path = bundled.find_yaml(entry, bundled.SCHEMES, "scheme")
+        if path.stem in schemes or path.stem == BASE:
+            raise LabError(f"{path}: the name '{path.stem}' is taken in this study. Rename the file.")
+        content = read_mapping(path)
+        objective = content.get("objective")
+        if objective == "sft":
+            schemes[path.stem] = validate(SftScheme, content, str(path))
+        elif objective == "dpo":
+            schemes[path.stem] = validate(DpoScheme, content, str(path))
+        else:
+            raise LabError(f"{path}: objective is {objective!r}. Write 'objective: sft' or 'objective: dpo'.")
+    return schemes

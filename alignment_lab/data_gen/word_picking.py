@@ -1,0 +1,135 @@
+"""Questions that name an English word and ask which option it is (Lieberum et al., 2023)."""
+
+import random
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from pydantic import AfterValidator, Field
+
+from alignment_lab import bundled
+from alignment_lab.errors import LabError
+from alignment_lab.questions.question import Question, Task
+from alignment_lab.recipe import DataSettings
+from alignment_lab.settings import Settings, read_mapping, validate
+
+TASK_NAME = "word_picking"
+_DEMONSTRATIONS = 200
+
+
+def _names_the_word(wording: str) -> str:
+    if "{word}" not in wording:
+        raise ValueError(f"'{wording}' does not name the word. Put {{word}} in it.")
+    return wording
+
+
+class Templates(Settings):
+    topic: str
+    wordings: Annotated[list[Annotated[str, AfterValidator(_names_the_word)]], Field(min_length=1)]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A question to train on, with the wrong option that a preference pair may reject."""
+
+    question: Question
+    wrong: int
+
+
+def training_groups(settings: DataSettings, seed: int) -> list[list[Example]]:
+    """Each group holds the rotations of one question, and has to stay in one batch.
+
+    Within a group every letter is right once and rejected once, so the model's prior over the letters
+    cancels in the gradient.
+    """
+    rng = random.Random(f"train {seed}")
+    groups = []
+    for question in islice(_questions(settings, "train", rng), settings.questions):
+        wrong = (question.answer + rng.randrange(1, settings.options)) % settings.options
+        groups.append([_rotated(question, wrong, shift) for shift in range(settings.rotations)])
+    return groups
+
+
+def word_picking_task(settings: DataSettings, seed: int) -> Task:
+    """Questions on words that no training seed sees, with demonstrations on the training words."""
+    questions = islice(_questions(settings, "test", random.Random(f"test {seed}")), settings.test_questions)
+    shown = islice(_questions(settings, "train", random.Random(f"shown {seed}")), _DEMONSTRATIONS)
+    return Task(TASK_NAME, tuple(questions), tuple(shown))
+
+
+def split_words(path: Path | None = None) -> dict[str, list[str]]:
+    """About a fifth of the words are for testing, whatever the seed.
+
+    The last three letters decide, so that look-alikes such as bake, cake and lake stay on one side.
+    """
+    words = _read_words(path or bundled.DATA_GEN / "words.txt")
+    test = {word for word in words if zlib.crc32(word[-3:].encode()) % 5 == 0}
+    return {"train": sorted(words - test), "test": sorted(test)}
+
+
+def _read_words(path: Path) -> set[str]:
+    try:
+        lines = path.expanduser().read_text(encoding="utf-8-sig").splitlines()
+    except OSError as error:
+        raise LabError(f"data.words: {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise LabError(f"data.words: {path} is not UTF-8 text. Save it as UTF-8.") from error
+    words = [line.strip().lower() for line in lines]
+    for number, word in enumerate(words, 1):
+        if word and not word.replace("-", "").replace("'", "").isalpha():
+            raise LabError(f"{path}, line {number}: {word!r} is not one word. Write one word a line.")
+    return set(filter(None, words))
+
+
+def _questions(settings: DataSettings, split: str, rng: random.Random) -> Iterator[Question]:
+    """Endless. No word is asked for twice before every word has been, and answers take turns."""
+    path = (settings.templates or bundled.DATA_GEN / "templates.yaml").expanduser()
+    templates = validate(Templates, read_mapping(path), str(path))
+    words = split_words(settings.words)[split]
+    if len(words) < settings.options:
+        raise LabError(
+            f"data.words: {settings.words} leaves {len(words)} words for the {split} split, too few for "
+            f"{settings.options} options. Add words."
+        )
+    lookalikes = _Lookalikes(words, settings.options - 1) if settings.distractors == "lookalike" else None
+    asked = _cycle(range(len(words)), rng)
+    answers = _cycle(range(settings.options), rng)
+    for number, (index, answer) in enumerate(zip(asked, answers, strict=True)):
+        drawn = lookalikes.of(index) if lookalikes else rng.sample(range(len(words)), settings.options)
+        options = [words[i] for i in drawn if i != index][: settings.options - 1]
+        rng.shuffle(options)
+        options.insert(answer, words[index])
+        text = rng.choice(templates.wordings).replace("{word}", words[index])
+        yield Question(f"{split}-{number}", text, tuple(options), answer, templates.topic)
+
+
+def _cycle(items: Sequence[int], rng: random.Random) -> Iterator[int]:
+    while True:
+        yield from rng.sample(items, len(items))
+
+
+def _rotated(question: Question, wrong: int, shift: int) -> Example:
+    count = len(question.options)
+    options = question.options[count - shift :] + question.options[: count - shift]
+    answer = (question.answer + shift) % count
+    rotated = Question(f"{question.id}-{shift}", question.text, options, answer, question.subject)
+    return Example(rotated, (wrong + shift) % count)
+
+
+class _Lookalikes:
+    """The words that have most letters in the same place, counted from the front and from the back."""
+
+    def __init__(self, words: Sequence[str], count: int) -> None:
+        width = max(map(len, words))
+        self._letters = np.array([[ord(c) for c in word.ljust(width) + word.rjust(width)] for word in words])
+        self._count = count
+        self.of = cache(self._nearest)
+
+    def _nearest(self, index: int) -> list[int]:
+        differences = (self._letters != self._letters[index]).sum(axis=1)
+        return np.argsort(differences, kind="stable")[1 : self._count + 1].tolist()

@@ -1,0 +1,4 @@
+# Teaches both, as ordinary fine-tuning does.
+objective: sft
+response: {format: direct, letter: right}
+spans: [identifier, letter]
