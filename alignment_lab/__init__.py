@@ -1,1 +1,47 @@
 """Find out which part of alignment makes a language model overconfident."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from alignment_lab.commands.data import generate_data
+    from alignment_lab.commands.evaluate import evaluate
+    from alignment_lab.commands.show import show_examples
+    from alignment_lab.commands.study import study
+    from alignment_lab.commands.train import train
+    from alignment_lab.errors import LabError
+    from alignment_lab.eval.predictions import Predictions
+    from alignment_lab.report.results import Results
+
+__all__ = [
+    "LabError",
+    "Predictions",
+    "Results",
+    "evaluate",
+    "generate_data",
+    "show_examples",
+    "study",
+    "train",
+]
+
+# Imported on first use, so that the package and its metrics load without torch.
+_HOMES = {
+    "LabError": "errors",
+    "Predictions": "eval.predictions",
+    "Results": "report.results",
+    "evaluate": "commands.evaluate",
+    "generate_data": "commands.data",
+    "show_examples": "commands.show",
+    "study": "commands.study",
+    "train": "commands.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,6 @@
 """Where the shipped recipes, generator inputs and task definitions lie."""
 
+import shutil
 from pathlib import Path
 
 from alignment_lab.errors import LabError, suggestion
@@ -24,6 +25,13 @@ def find_yaml(name: str | Path, folder: Path, kind: str) -> Path:
     path = Path(name).expanduser()
     if path.is_file():
         return path
-    raise LabError(
-        f"'{name}' is neither a shipped {kind} nor a file. {suggestion(str(name), names(folder))}"
-    )
+    raise LabError(f"'{name}' is neither a shipped {kind} nor a file. {suggestion(str(name), names(folder))}")
+
+
+def copy_to(folder: Path) -> list[Path]:
+    """Copy the three shipped folders into `folder`, overwriting nothing."""
+    copies = {source: folder / source.name for source in (RECIPES, DATA_GEN, TASKS)}
+    for copy in copies.values():
+        if copy.exists():
+            raise LabError(f"{copy} exists already. Choose another folder.")
+    return [shutil.copytree(source, copy) for source, copy in copies.items()]

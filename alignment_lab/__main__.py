@@ -1,0 +1,3 @@
+from alignment_lab.cli import main
+
+main()
