@@ -1,0 +1,72 @@
+# Every target builds .venv first if it has to. `make help` lists them.
+PYTHON ?= python3
+RECIPE ?= quickstart
+SET ?=
+OUT ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+# Without globbing, so that SET="eval.tasks=[mmlu]" reaches the program as typed.
+LAB := set -f; $(BIN)/alignment-lab
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+SCHEMES := $(basename $(notdir $(wildcard data_gen/schemes/*.yaml)))
+option = $(if $(2),$(1) "$(2)")
+STUDY := "$(RECIPE)" $(SET) $(call option,--out,$(OUT))
+
+.DEFAULT_GOAL := help
+.PHONY: help setup study data show $(SCHEMES) eval test lint bench
+
+help:
+	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
+	@echo
+	@sed -n 's/^## //p' Makefile
+
+## setup       build .venv
+setup: $(VENV)/.installed
+
+## study       generate data, train every scheme, score every checkpoint, compare
+study: setup
+	@$(LAB) study $(STUDY)
+
+## data        write each scheme's training data to OUT (default: runs/data)
+data: setup
+	@$(LAB) data "$(RECIPE)" $(SET) --out "$(or $(OUT),runs/data)"
+
+## show        print training examples with the trained tokens highlighted
+show: setup
+	@$(LAB) show "$(RECIPE)" $(SET)
+
+## sft-format  train one scheme; likewise sft-choice, sft-mixed, dpo-format,
+##             dpo-choice, dpo-mixed and any other file in data_gen/schemes
+$(SCHEMES): setup
+	@$(LAB) train $(STUDY) --scheme $@
+
+## eval        score the base model and the schemes trained so far
+eval: setup
+	@$(LAB) study $(STUDY) --no-train
+
+## test        run the tests
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q
+
+## lint        run ruff and mypy
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+## bench       time scoring and training beside lm-eval and TRL [DATA=MMLU_DIR]
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/speed.py $(call option,--data,$(DATA))
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into $(VENV). The first time takes a few minutes."
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.installed-%: $(VENV)/.installed
+	$(INSTALL) ".[$*]"
+	@touch $@
