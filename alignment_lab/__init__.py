@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from alignment_lab.errors import LabError
     from alignment_lab.eval.predictions import Predictions
     from alignment_lab.report.results import Results
+    from alignment_lab.training.callback import CalibrationCallback
 
 __all__ = [
+    "CalibrationCallback",
     "LabError",
     "Predictions",
     "Results",
@@ -26,6 +28,7 @@ __all__ = [
 
 # Imported on first use, so that the package and its metrics load without torch.
 _HOMES = {
+    "CalibrationCallback": "training.callback",
     "LabError": "errors",
     "Predictions": "eval.predictions",
     "Results": "report.results",

@@ -23,5 +23,5 @@ def digest_files(paths: Iterable[Path]) -> str:
     parts = []
     for path in sorted(paths):
         with path.open("rb") as file:
-            parts.append([path.name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()])  # type: ignore[arg-type]
+            parts.append([path.name, hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()])
     return digest(parts)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -26,6 +27,8 @@ MAX_ROWS = 5_000_000
 
 Objective = Literal["sft", "dpo"]
 Overrides = Sequence[str] | Mapping[str, Any]
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+"""Of something shipped or on the hub, or else a path."""
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -41,7 +44,7 @@ NotEmpty = Field(min_length=1)
 
 
 class ModelSettings(Settings):
-    name: str = ""
+    name: Name = ""
     revision: str | None = None
     device: Literal["auto", "cuda", "split", "mps", "cpu"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -51,7 +54,7 @@ class ModelSettings(Settings):
 class Stage(Settings):
     """One model of a recipe that compares several."""
 
-    name: str
+    name: Name
     revision: str | None = None
     adapter: Path | None = None
     styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
@@ -61,7 +64,7 @@ class Stage(Settings):
     def _from_name(cls, value: Any) -> Any:
         if value is None:
             raise ValueError("this model is not on the hub. Set the key to the folder that holds it.")
-        return {"name": value} if isinstance(value, str) else value
+        return {"name": value} if isinstance(value, str | Path) else value
 
 
 class DataSettings(Settings):
@@ -139,7 +142,7 @@ class TrainSettings(Settings):
 
 
 class EvalSettings(Settings):
-    tasks: Annotated[Several[str], NotEmpty, Distinct] = ["word_picking", "general_knowledge"]
+    tasks: Annotated[Several[Name], NotEmpty, Distinct] = ["word_picking", "general_knowledge"]
     data: Path | dict[str, Path] = {}
     limit: PositiveInt | None = None
     checkpoint_limit: NonNegativeInt | None = None
@@ -172,7 +175,7 @@ class WandbSettings(Settings):
 class Recipe(Settings):
     model: ModelSettings = ModelSettings()
     models: dict[str, dict[str, Stage]] = {}
-    schemes: Annotated[Several[str], Distinct] = PAPER_SCHEMES
+    schemes: Annotated[Several[Name], Distinct] = PAPER_SCHEMES
     seeds: Annotated[Several[Seed], NotEmpty, Distinct] = [0]
     style: Style = "plain"
     data: DataSettings = DataSettings()

@@ -24,7 +24,7 @@ T = TypeVar("T")
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
-    return [value] if isinstance(value, int | float) else value
+    return [value] if isinstance(value, int | float | Path) else value
 
 
 Several = Annotated[list[T], BeforeValidator(_as_list)]
@@ -75,7 +75,8 @@ def validate(kind: type[S], content: dict[str, Any], source: str) -> S:
 
 
 def _explain(kind: type[Settings], problem: Any) -> str:
-    key = ".".join(str(part) for part in problem["loc"] if isinstance(part, str))
+    # Pydantic's path also holds list indices, and the union member that it tried, such as dict[str,Path].
+    key = ".".join(str(part) for part in problem["loc"] if isinstance(part, str) and "[" not in part)
     if problem["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {_nearest_key(key, list(_keys(kind)))}"
     if problem["type"] == "missing":

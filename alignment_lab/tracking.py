@@ -23,7 +23,7 @@ class Tracker:
         """Fails at once if the runs are to be online and cannot be."""
         self._recipe, self._run = recipe, run
         self._folder = run.path / "wandb"
-        self._mode = recipe.wandb.mode or os.environ.get("WANDB_MODE") or "offline"
+        self._mode: Any = recipe.wandb.mode or os.environ.get("WANDB_MODE") or "offline"
         if self._mode == "online":
             _require_login()
         elif self._mode not in ("offline", "disabled"):

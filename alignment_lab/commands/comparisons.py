@@ -97,7 +97,14 @@ def _early_exams(recipe: Recipe, assignments: Sequence[Assignment], exams: Seque
     """What the checkpoints before the last one get: zero-shot, on a fixed subset of each task."""
     limit = recipe.eval.checkpoint_limit
     return [
-        exam.only({question.id for question in sample(assignment.task, limit, recipe.eval.seed).questions})
+        exam.only(
+            {
+                question.id
+                for question in sample(
+                    assignment.population or assignment.task, limit, recipe.eval.seed
+                ).questions
+            }
+        )
         for assignment, exam in zip(assignments, exams, strict=True)
         if limit != 0 and exam.setting.shots == 0
     ]

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from alignment_lab.commands.assignments import load_assignments
 from alignment_lab.errors import LabError
+from alignment_lab.eval.assignments import load_assignments
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.summary import summarize
 from alignment_lab.questions.protocol import settings_grid
@@ -58,7 +58,13 @@ def evaluate(
     """
     tasks = [str(each) for each in ([task] if isinstance(task, str | Path) else task)]
     protocol = {"base_shots": shots, "formats": format, "styles": style, "demonstrations": demonstrations}
-    choice = {"tasks": tasks, "data": data or {}, "draws": draws, "limit": limit, "seed": seed}
+    choice: dict[str, object] = {
+        "tasks": tasks,
+        "data": data or {},
+        "draws": draws,
+        "limit": limit,
+        "seed": seed,
+    }
     wanted = validate(EvalSettings, protocol | choice, "eval")
     loading = {"revision": revision, "device": device, "precision": precision, "max_length": max_length}
     source = validate(ModelSettings, {"name": str(model), **loading}, "eval")

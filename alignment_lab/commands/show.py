@@ -30,7 +30,7 @@ class ShownExample:
 def show_examples(
     recipe: str | Path, overrides: Overrides = (), *, tokenizer: str | None = None, count: int = 1
 ) -> list[ShownExample]:
-    """The first training rows of each scheme, for `tokenizer` or else the recipe's model. Loads no weights."""
+    """The first training rows of each scheme, for `tokenizer` or else the recipe's. Loads no weights."""
     settings = load_recipe(recipe, overrides)
     schemes = load_schemes(settings.schemes)
     if not schemes:

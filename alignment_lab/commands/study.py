@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from alignment_lab.commands.assignments import load_assignments
 from alignment_lab.commands.opening import open_study
 from alignment_lab.data_gen.schemes import load_schemes
+from alignment_lab.eval.assignments import load_assignments
 from alignment_lab.progress import say
 from alignment_lab.recipe import Overrides
 from alignment_lab.report.results import Results, publish

@@ -36,8 +36,7 @@ def new_adapter(network: PreTrainedModel, lora: LoraSettings) -> Iterator[PeftMo
 def saved_adapter(network: PreTrainedModel, folder: Path) -> Iterator[None]:
     """`network` computes with the adapter in `folder`. It is never merged, which would change outputs."""
     config = PeftConfig.from_pretrained(str(folder))
-    if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
-        raise LabError(f"{folder} is not a plain LoRA adapter. Merge it into its base, and score that model.")
+    require_plain_lora(config, str(folder))
     config.inference_mode = True
     with _attached(network, config, str(folder)) as adapted:
         weights = load_peft_weights(str(folder), device="cpu")
@@ -45,6 +44,12 @@ def saved_adapter(network: PreTrainedModel, folder: Path) -> Iterator[None]:
         set_peft_model_state_dict(adapted, weights)
         adapted.eval()
         yield
+
+
+def require_plain_lora(config: PeftConfig, source: str) -> None:
+    """Other kinds may act in PEFT's own forward pass, which scoring does not go through."""
+    if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
+        raise LabError(f"{source} is not plain LoRA. Merge it into its base, and score that model.")
 
 
 def save_adapter(adapted: PeftModel, folder: Path) -> None:

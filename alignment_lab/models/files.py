@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from safetensors import SafetensorError
 from transformers import AutoTokenizer
 
 from alignment_lab.errors import LabError
@@ -38,7 +39,7 @@ def explained(name: str) -> Iterator[None]:
     """Turn the libraries' failures to fetch or read `name` into advice."""
     try:
         yield
-    except (OSError, ValueError, HfHubHTTPError) as error:
+    except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
         if any(isinstance(cause, GatedRepoError) for cause in (error, error.__cause__)):
             raise LabError(
                 f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run "

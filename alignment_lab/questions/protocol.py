@@ -52,6 +52,8 @@ class Assignment:
     task: Task
     setting: Setting
     shown: dict[str, tuple[Question, ...]]
+    population: Task | None = None
+    """What `task` is a sample of."""
 
 
 def assign(
@@ -70,6 +72,6 @@ def assign(
         if setting.demonstrations != "own":
             source = replace(whole, demonstrations=lender().demonstrations, ordered=False)
         assignments.append(
-            Assignment(scored, setting, demonstrations(source, setting.shots, setting.draw, seed))
+            Assignment(scored, setting, demonstrations(source, setting.shots, setting.draw, seed), whole)
         )
     return assignments

@@ -61,7 +61,7 @@ def demonstrations(task: Task, shots: int, draw: int, seed: int) -> dict[str, tu
     if shared:
         pools.append((shared, list(task.demonstrations)))
 
-    chosen = {}
+    chosen: dict[str, tuple[Question, ...]] = {}
     for subjects, pool in pools:
         scored = {_content(question) for subject in subjects for question in asked[subject]}
         pool = [question for question in pool if _content(question) not in scored]

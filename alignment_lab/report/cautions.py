@@ -59,7 +59,7 @@ def _line_cautions(line: Line) -> Iterator[str]:
     if lowest["letter_mass"] < COLLAPSED_MASS:
         rival = next((f", such as {token!r}" for token in lowest["instead_of_letter"]), "")
         yield (
-            f"{line.label}: letter mass has collapsed to {lowest['letter_mass']:.2f}. Most of the probability "
+            f"{line.label}: letter mass has collapsed to {lowest['letter_mass']:.2f}. Most probability "
             f"goes to other tokens{rival}, which lowers confidence and distorts ECE."
         )
     if shortened := max(row["n_fewer_shots"] for row in line.rows):

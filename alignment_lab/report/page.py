@@ -21,7 +21,9 @@ def html_page(blocks: Sequence[Block], figures: Sequence[Path]) -> str:
         }
         for block, figure in zip(blocks, figures, strict=True)
     ]
-    models = dict.fromkeys(line.first.get("family", line.first["model"]) for b in blocks for line in b.lines)
+    models = dict.fromkeys(
+        line.first.get("family") or line.first["model"] for b in blocks for line in b.lines
+    )
     environment = Environment(loader=PackageLoader("alignment_lab.report", "."), autoescape=True)
     return environment.get_template("page.html.jinja").render(
         models=", ".join(models),

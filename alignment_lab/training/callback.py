@@ -1,0 +1,112 @@
+"""Calibration measured during a user's own Trainer or TRL run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl
+
+from alignment_lab.errors import LabError
+from alignment_lab.eval.assignments import load_assignments
+from alignment_lab.eval.exam import prepare_exam
+from alignment_lab.eval.scoring import score
+from alignment_lab.eval.summary import point_figures
+from alignment_lab.models.adapters import require_plain_lora
+from alignment_lab.models.architectures import context_window
+from alignment_lab.questions.protocol import Setting
+from alignment_lab.recipe import DataSettings, EvalSettings
+from alignment_lab.settings import validate
+
+_LOGGED = ("accuracy", "confidence", "ece", "ece_floor_95", "ece_normalized", "letter_mass", "format_prob")
+
+
+class CalibrationCallback(TrainerCallback):
+    """Logs `eval_<task>_<metric>` wherever the trainer logs: before training, every `every` steps, and at
+    the end. It draws no random number and leaves the model as it found it, so training is unchanged.
+
+    The other options are those of `evaluate`. The trainer needs its tokenizer as `processing_class`.
+    """
+
+    def __init__(
+        self,
+        trainer: Any,
+        task: str | Path | Sequence[str | Path] = "general_knowledge",
+        *,
+        every: int = 100,
+        limit: int | None = 500,
+        data: str | Path | None = None,
+        shots: int = 0,
+        format: str = "paren",
+        style: str = "plain",
+        columns: Mapping[str, str] | None = None,
+        answer_base: int | None = None,
+    ) -> None:
+        if every < 1:
+            raise LabError(f"CalibrationCallback: every is {every}. Give a number of steps from 1.")
+        if trainer.processing_class is None:
+            raise LabError(
+                "CalibrationCallback needs a tokenizer. Give it to the trainer as processing_class."
+            )
+        options: dict[str, object] = {
+            "tasks": [task] if isinstance(task, str) else task,
+            "data": data or {},
+            "limit": limit,
+        }
+        protocol = {"base_shots": [shots], "formats": [format], "styles": [style]}
+        wanted = validate(EvalSettings, {**options, **protocol}, "CalibrationCallback")
+        setting = Setting(wanted.base_shots[0], wanted.formats[0], (wanted.styles or ["plain"])[0])
+        self._trainer, self._every = trainer, every
+        self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        window = context_window(self._network().config)
+        self._exams = [
+            prepare_exam(assignment, self._tokenizer, window)
+            for assignment in load_assignments(wanted, [setting], DataSettings(), columns, answer_base)
+        ]
+        self._last_step: int | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._last_step = None
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Not in on_train_begin: loggers that come later in the list of callbacks are not yet set up there.
+        if state.global_step == 0:
+            self._log(args, state)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step % self._every == 0 or state.global_step >= state.max_steps:
+            self._log(args, state)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if control.should_training_stop:
+            self._log(args, state)
+
+    def _network(self) -> Any:
+        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
+        if not hasattr(model, "get_base_model"):
+            return model
+        require_plain_lora(model.active_peft_config, "The trainer's adapter")
+        return model.get_base_model()
+
+    def _log(self, args: Any, state: Any) -> None:
+        if state.global_step == self._last_step:
+            return
+        self._last_step = state.global_step
+        network = self._network()
+        modes = {module: module.training for module in network.modules()}
+        network.eval()
+        try:
+            figures = {
+                exam.task: point_figures(score(network, self._tokenizer, exam)) for exam in self._exams
+            }
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        logs = {
+            f"eval_{task}_{name}": row[name]
+            for task, row in figures.items()
+            for name in _LOGGED
+            if row[name] is not None
+        }
+        # Not `trainer.log`, which would flush TRL's running averages and cancel this step's own log.
+        state.log_history.append({**logs, "epoch": state.epoch, "step": state.global_step})
+        self._trainer.callback_handler.on_log(args, state, TrainerControl(), logs)
