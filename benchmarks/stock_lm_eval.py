@@ -1,0 +1,16 @@
+"""lm-eval's scores for our prompts: the peer in the benchmark, and a reference in the tests."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+
+def lm_eval_logprobs(
+    network: Any, tokenizer: Any, pairs: Sequence[tuple[str, str]], batch_size: int = 1
+) -> list[float]:
+    """Of each continuation after its context. One-token continuations of one context share a forward pass."""
+    peer = HFLM(pretrained=network, tokenizer=tokenizer, batch_size=batch_size)
+    requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
+    return [logprob for logprob, _ in peer.loglikelihood(requests, disable_tqdm=True)]
