@@ -32,14 +32,17 @@ def bootstrap(
 ) -> dict[str, list[float] | None]:
     """The 95% percentile interval [low, high] of each statistic over resamples of `n` questions.
 
-    A statistic receives (N,) counts: how often each question was drawn. The resamples depend only on
-    `n` and `seed`. Those on which a statistic is NaN are left out, and None means that all were.
+    A statistic receives (R, N) counts: how often each of R resamples drew each question. They depend
+    only on `n` and `seed`. Those on which a statistic is NaN are left out, and None means that all were.
     """
     n, rng = as_count("n", n), _generator(seed)
     values = np.empty((as_count("resamples", resamples), len(statistics)))
-    for row in values:
-        counts = np.bincount(rng.integers(n, size=n), minlength=n).astype(np.float64)
-        row[:] = [statistic(counts) for statistic in statistics.values()]
+    step = max(1, _DRAWS_AT_ONCE // n)
+    for block in np.split(values, range(step, len(values), step)):
+        drawn = rng.integers(n, size=(len(block), n)) + n * np.arange(len(block))[:, None]
+        counts = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
+        for column, statistic in zip(block.T, statistics.values(), strict=True):
+            column[:] = statistic(counts)
     return {name: _central_95(column) for name, column in zip(statistics, values.T, strict=True)}
 
 

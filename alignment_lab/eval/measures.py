@@ -32,7 +32,7 @@ def measure(
     n = len(answers)
     predicted = logprobs.argmax(axis=1)
     correct = (predicted == answers).astype(np.float64)
-    probs, normalized_logprobs = _renormalize(logprobs)
+    probs, normalized_logprobs = renormalize(logprobs)
     confidences = {"": _probability(logprobs.max(axis=1)), "_normalized": probs.max(axis=1)}
 
     statistics = {
@@ -79,7 +79,7 @@ def _figures_without_intervals(
 
 def _format_statistic(format_logprob: ArrayLike | None, n: int) -> Statistic:
     if format_logprob is None:
-        return lambda weights: np.nan
+        return lambda weights: np.full(weights.shape[:-1], np.nan)
     logprobs = metrics.as_array("format_logprob", format_logprob, ndim=1)
     metrics.require_length("format_logprob", logprobs, n)
     return metrics.weighted_mean(_total_probability("format_logprob", logprobs[:, None]))
@@ -92,7 +92,7 @@ def _letter_shares(predicted: Indices, logprobs: Floats) -> dict[str, float]:
     return {ascii_uppercase[option]: float(shares[option]) for option in offered}
 
 
-def _renormalize(logprobs: Floats) -> tuple[Floats, Floats]:
+def renormalize(logprobs: Floats) -> tuple[Floats, Floats]:
     """Probabilities and log-probabilities over the letters alone, safe where exp(logprobs) is 0."""
     shifted = logprobs - logprobs.max(axis=1, keepdims=True)
     odds = np.exp(shifted)

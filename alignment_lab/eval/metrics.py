@@ -17,8 +17,8 @@ from alignment_lab.errors import LabError
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
-Statistic = Callable[[Floats], float]
-"""Maps (N,) counts of the questions to a figure, or to NaN where the figure is undefined."""
+Statistic = Callable[[Floats], Floats]
+"""Maps (..., N) counts of the questions to (...) figures, with NaN where one is undefined."""
 
 BINS = 10
 # Wide enough for half-precision rounding, narrow enough to catch logits and unnormalised scores.
@@ -37,11 +37,18 @@ class ReliabilityBins(NamedTuple):
     confidence: Floats
     accuracy: Floats
 
+    def as_lists(self) -> dict[str, list[float | None]]:
+        """For JSON, with None for NaN."""
+        return {
+            name: [None if value != value else value for value in each.tolist()]
+            for name, each in self._asdict().items()
+        }
+
 
 def ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> float:
     """Expected calibration error over equal-width bins (lo, hi], with 0 in the first."""
     confidence, correct = _as_outcomes(confidence, correct)
-    return weighted_ece(confidence, correct, bins)(np.ones_like(confidence))
+    return float(weighted_ece(confidence, correct, bins)(np.ones_like(confidence)))
 
 
 def ece_equal_mass(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> float:
@@ -116,10 +123,9 @@ def weighted_mean(values: ArrayLike) -> Statistic:
     """The mean of (N,) values."""
     column = as_array("values", values, ndim=1)
 
-    def mean(weights: Floats) -> float:
-        require_length("values", column, len(weights))
-        # Unlike `@`, einsum starts no BLAS threads, which cost more than a product this small.
-        return float(np.einsum("n,n", weights, column) / weights.sum())
+    def mean(weights: Floats) -> Floats:
+        require_length("values", column, weights.shape[-1])
+        return weights @ column / weights.sum(axis=-1)
 
     return mean
 
@@ -127,11 +133,12 @@ def weighted_mean(values: ArrayLike) -> Statistic:
 def weighted_ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> Statistic:
     """`ece` as a statistic."""
     confidence, correct = _as_outcomes(confidence, correct)
-    index, residuals = bin_index(confidence, bins), correct - confidence
+    used, index = np.unique(bin_index(confidence, bins), return_inverse=True)
+    residuals = (index == np.arange(len(used))[:, None]) * (correct - confidence)  # (bins, N)
 
-    def error(weights: Floats) -> float:
-        require_length("confidence", residuals, len(weights))
-        return float(ece_of_gaps(np.bincount(index, weights * residuals), weights.sum()))
+    def error(weights: Floats) -> Floats:
+        require_length("confidence", confidence, weights.shape[-1])
+        return ece_of_gaps(weights @ residuals.T, weights.sum(axis=-1))
 
     return error
 
@@ -144,20 +151,26 @@ def weighted_auroc(confidence: ArrayLike, correct: ArrayLike) -> Statistic:
     below = np.searchsorted(confidence[wrong], confidence[right], side="left")
     not_above = np.searchsorted(confidence[wrong], confidence[right], side="right")
 
-    def area(weights: Floats) -> float:
-        require_length("confidence", order, len(weights))
-        right_weights = weights[right]
-        wrong_so_far = np.concatenate(([0.0], np.cumsum(weights[wrong])))
-        pairs = right_weights.sum() * wrong_so_far[-1]
-        wins = (right_weights * (wrong_so_far[below] + wrong_so_far[not_above])).sum() / 2
-        return float(wins / pairs) if pairs else np.nan
+    def area(weights: Floats) -> Floats:
+        require_length("confidence", order, weights.shape[-1])
+        right_weights = weights.take(right, axis=-1)
+        wrong_so_far = np.zeros((*weights.shape[:-1], len(wrong) + 1))
+        np.cumsum(weights.take(wrong, axis=-1), axis=-1, out=wrong_so_far[..., 1:])
+        pairs = right_weights.sum(axis=-1) * wrong_so_far[..., -1]
+        beaten = wrong_so_far.take(below, axis=-1) + wrong_so_far.take(not_above, axis=-1)
+        return np.vecdot(right_weights, beaten) / 2 / np.where(pairs > 0, pairs, np.nan)
 
     return area
 
 
-def defined(value: float) -> float | None:
+def difference(minuend: Statistic, subtrahend: Statistic) -> Statistic:
+    """Of two statistics on the same questions. Its bootstrap interval is a paired one."""
+    return lambda weights: minuend(weights) - subtrahend(weights)
+
+
+def defined(value: Floats) -> float | None:
     """None for the NaN by which a statistic says that it is undefined."""
-    return None if np.isnan(value) else value
+    return None if np.isnan(value) else float(value)
 
 
 # Formulas on arrays that are already checked.
@@ -173,7 +186,7 @@ def _bin_edges(bins: int) -> Floats:
     return np.arange(as_count("bins", bins) + 1) / bins
 
 
-def ece_of_gaps(gaps: ArrayLike, n: float) -> Floats:
+def ece_of_gaps(gaps: ArrayLike, n: float | Floats) -> Floats:
     """ECE from each bin's right answers less its summed confidence, the bins being the last axis."""
     return np.abs(gaps).sum(axis=-1) / n
 
