@@ -21,6 +21,10 @@ HEADER_WITHIN = 100
 SEPARATORS = ",;\t|"
 _log = logging.getLogger(__name__)
 _KNOWN = re.compile("utf-|windows-1252")
+# What Cyrillic, Greek or East Asian text, and letters from a Macintosh or DOS, become in Windows-1252.
+_OTHER_SCRIPT = re.compile(
+    r"[^\x00-\x7f\xa0]{4}|[a-z][\u201a\u201e\u2020\u2021\u02c6\u0160\u017d\u0178\xb3\xb9][a-z]"
+)
 _JSON_GAP = re.compile(r"[\s\ufeff]*")
 
 IsHeader = Callable[[Sequence[str]], bool]
@@ -71,6 +75,11 @@ def read_text(path: Path) -> str:
     if text is None or "\0" in text or decoded.contains_replacement_characters or not _KNOWN.match(encoding):
         raise LabError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
     if encoding == "windows-1252":
+        if foreign := _OTHER_SCRIPT.search(text):
+            line = text.count("\n", 0, foreign.start()) + 1
+            raise LabError(
+                f"{path}, line {line}: the text is in an encoding that cannot be told. Save it as UTF-8."
+            )
         _log.warning(
             "%s is not UTF-8 and is read as Windows-1252. If it is not in a Western European language, "
             "or was saved in a Macintosh or DOS format, its letters are wrong: save it as UTF-8.",
