@@ -14,7 +14,7 @@ option = $(if $(2),$(1) "$(2)")
 STUDY := "$(RECIPE)" $(SET) $(call option,--out,$(OUT))
 
 .DEFAULT_GOAL := help
-.PHONY: help setup study data show $(SCHEMES) eval test lint bench
+.PHONY: help setup study data show $(SCHEMES) eval calibrate dry-run test lint bench
 
 help:
 	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
@@ -44,6 +44,14 @@ $(SCHEMES): setup
 ## eval        score the base model and the schemes trained so far
 eval: setup
 	@$(LAB) study $(STUDY) --no-train
+
+## calibrate   repair one scheme's final adapter post hoc [SCHEME=sft-choice]
+calibrate: setup
+	@$(LAB) calibrate $(STUDY) $(call option,--scheme,$(SCHEME))
+
+## dry-run     print a study's jobs, tokens, memory and disk, and what would fail
+dry-run: setup
+	@$(LAB) study $(STUDY) --dry-run
 
 ## test        run the tests
 test: $(VENV)/.installed-dev

@@ -4,8 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from alignment_lab.calibration.calibrator import Calibrator
+    from alignment_lab.commands.calibrate import calibrate, calibrate_recipe
     from alignment_lab.commands.data import generate_data
     from alignment_lab.commands.evaluate import evaluate
+    from alignment_lab.commands.predict import predict
+    from alignment_lab.commands.refit import refit
+    from alignment_lab.commands.rehearsal import dry_run
     from alignment_lab.commands.show import show_examples
     from alignment_lab.commands.study import study
     from alignment_lab.commands.train import train
@@ -16,11 +21,17 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CalibrationCallback",
+    "Calibrator",
     "LabError",
     "Predictions",
     "Results",
+    "calibrate",
+    "calibrate_recipe",
+    "dry_run",
     "evaluate",
     "generate_data",
+    "predict",
+    "refit",
     "show_examples",
     "study",
     "train",
@@ -28,6 +39,12 @@ __all__ = [
 
 # Imported on first use, so that the package and its metrics load without torch.
 _HOMES = {
+    "Calibrator": "calibration.calibrator",
+    "calibrate": "commands.calibrate",
+    "calibrate_recipe": "commands.calibrate",
+    "dry_run": "commands.rehearsal",
+    "predict": "commands.predict",
+    "refit": "commands.refit",
     "CalibrationCallback": "training.callback",
     "LabError": "errors",
     "Predictions": "eval.predictions",

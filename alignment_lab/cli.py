@@ -1,18 +1,21 @@
 """The command line. Each command calls one public function and prints what it returns."""
 
+import io
 import json
 import os
 import sys
 import warnings
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import alignment_lab as lab
-from alignment_lab import bundled
+from alignment_lab import bundled, processes
+from alignment_lab.cli_options import given, model_options, taking, task_options, text
 from alignment_lab.errors import LabError
 
 app = typer.Typer(
@@ -43,6 +46,10 @@ Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe: train.max_steps=20")
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run directory. What it holds is reused.")]
+ModelName = Annotated[str, text("ID|DIR", "A causal language model.")]
+Methods = Annotated[
+    list[str] | None, text("NAME", "Some of: temperature, constant, kde, base-kl, daca.", "--method")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the rows as one JSON list, and nothing else.")]
 
 
@@ -53,8 +60,15 @@ def study(
     out: Out = None,
     as_json: AsJson = False,
     no_train: Annotated[bool, Option("--no-train", help="Score only the schemes already trained.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the plan, its cost and what would fail.")
+    ] = False,
 ) -> None:
     """Generate the data, train each scheme, score every checkpoint and compare."""
+    if dry_run:
+        forecast = lab.dry_run(recipe, overrides or (), out=out)
+        print(json.dumps(asdict(forecast), default=str) if as_json else forecast.text())
+        raise typer.Exit(1 if forecast.problems else 0)
     with redirect_stdout(sys.stderr):
         results = lab.study(recipe, overrides or (), out=out, train=not no_train)
     _print_results(results, as_json)
@@ -110,77 +124,91 @@ def train(
 
 
 @app.command("eval")
-def evaluate(
-    model: Annotated[str, Option(metavar="ID|DIR", help="A causal language model.")],
-    task: Annotated[
-        list[str],
-        Option(
-            metavar="NAME|FILE",
-            help="A file of questions, a task YAML, or one of: "
-            f"{', '.join(bundled.names(bundled.TASKS))}, word_picking. May be repeated.",
-        ),
-    ],
-    adapter: Annotated[Path | None, Option(metavar="DIR", help="A LoRA adapter for the model.")] = None,
-    data: Annotated[
-        Path | None, Option(metavar="DIR", help="The publisher's files, in place of the hub.")
+@taking(task_options, model_options)
+def evaluate(model: ModelName, out: Out = None, as_json: AsJson = False, **options: Any) -> None:
+    """Measure the accuracy and calibration of any model or adapter."""
+    if not options["task"]:
+        raise LabError("There is nothing to score. Give --task a name or a file: --task general_knowledge")
+    with redirect_stdout(sys.stderr):
+        results = lab.evaluate(model, out=out, **given(options))
+    _print_results(results, as_json)
+
+
+@app.command()
+@taking(task_options, model_options)
+def calibrate(
+    recipe: Annotated[
+        str | None, Argument(metavar="[RECIPE]", help="In place of --model and --task.")
     ] = None,
-    shots: Annotated[
-        list[str] | None, Option(metavar="K", help="Demonstrations: 0 (default), or 0,5.")
+    overrides: Overrides = None,
+    model: Annotated[str | None, text("ID|DIR", "The aligned model, or an adapter on --base.")] = None,
+    base: Annotated[str | None, text("ID|DIR", "The pre-trained model.")] = None,
+    base_revision: Annotated[str | None, text("REF", "Its branch, tag or commit.")] = None,
+    scheme: Annotated[str | None, text("NAME", "With a recipe: the scheme to repair (sft-choice).")] = None,
+    methods: Methods = None,
+    examples: Annotated[int | None, text("M", "Labelled examples for each fit (5).")] = None,
+    orders: Annotated[
+        int | None, text("N", "Orders of the examples, sampled if there are more (120).")
     ] = None,
-    format: Annotated[
-        list[str] | None, Option(metavar="paren|bare", help="Answer (A) (default) or A.")
-    ] = None,
-    style: Annotated[
-        list[str] | None, Option(metavar="plain|chat", help="Plain (default), or chat turns.")
-    ] = None,
-    demonstrations: Annotated[
-        list[str] | None, Option(metavar="own|word_picking", help="The task's own (default), or borrowed.")
-    ] = None,
-    draws: Annotated[int, Option(min=1, metavar="N", help="Sets of demonstrations to try.")] = 1,
-    limit: Annotated[int | None, Option(min=1, metavar="N", help="A stratified sample of each task.")] = None,
-    seed: Annotated[int, Option(min=0, metavar="N", help="Chooses the sample and the demonstrations.")] = 0,
-    column: Annotated[
-        list[str] | None, Option(metavar="OURS=YOURS", help="A column of your file: question=Prompt.")
-    ] = None,
-    answer_base: Annotated[
-        int | None, Option(min=0, max=1, metavar="0|1", help="The number your file gives the first option.")
-    ] = None,
-    revision: Annotated[str | None, Option(metavar="REF", help="The model's branch, tag or commit.")] = None,
-    device: Annotated[str, Option(metavar="auto|cuda|split|mps|cpu")] = "auto",
-    precision: Annotated[str, Option(metavar="auto|fp32|bf16|fp16")] = "auto",
-    max_length: Annotated[
-        int | None, Option(min=1, metavar="N", help="Fewer tokens than the model reads.")
-    ] = None,
+    per_subject: Annotated[
+        bool, Option("--per-subject", help="Fit each subject on its own examples.")
+    ] = False,
+    unlabelled: Annotated[Path | None, text("FILE", "Questions on which to fit base-kl and daca.")] = None,
+    base_shots: Annotated[int | None, text("K", "Examples shown to the base model before those (M).")] = None,
     out: Out = None,
-    samples: Annotated[
-        Path | None, Option(metavar="FILE", help="Write each question's scores as JSON Lines.")
-    ] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Fit the post-hoc methods, compare them, and save their calibrators."""
+    options |= {"base": base, "base_revision": base_revision, "methods": methods, "examples": examples}
+    options |= {
+        "orders": orders,
+        "per_subject": per_subject,
+        "unlabelled": unlabelled,
+        "base_shots": base_shots,
+    }
+    with redirect_stdout(sys.stderr):
+        if recipe and not model:
+            results = lab.calibrate_recipe(
+                recipe, overrides or (), out=out, **given(options | {"scheme": scheme})
+            )
+        elif model and options["task"] and not (recipe or scheme):
+            results = lab.calibrate(model, out=out, **given(options))
+        else:
+            raise LabError("Give either --model, --base and --task, or a recipe and perhaps --scheme.")
+    _print_results(results, as_json)
+
+
+@app.command()
+def refit(
+    run: Annotated[Path, Argument(metavar="RUN_DIR", help="What calibrate wrote.")],
+    methods: Methods = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure the accuracy and calibration of any model or adapter."""
+    """Fit the methods again from stored predictions, with no model."""
+    _print_results(lab.refit(run, **given({"methods": methods})), as_json)
+
+
+@app.command()
+@taking(model_options)
+def predict(
+    model: ModelName,
+    calibrator: Annotated[Path, text("FILE", "One of the files that calibrate saved.")],
+    questions: Annotated[Path, text("FILE", "Questions and options. No answers are needed.")],
+    out: Annotated[
+        Path | None, text("FILE", "A .jsonl or .csv file. Without it, JSON Lines are printed.")
+    ] = None,
+    shots: Annotated[int | None, text("K", "This and the next two default to the calibrator's.")] = None,
+    format: Annotated[str | None, text("paren|bare")] = None,
+    style: Annotated[str | None, text("plain|chat")] = None,
+    force: Annotated[bool, Option("--force", help="Accept another model or setting.")] = False,
+    **options: Any,
+) -> None:
+    """Answer unlabelled questions, each with its calibrated confidence."""
+    options |= {"shots": shots, "format": format, "style": style}
     with redirect_stdout(sys.stderr):
-        results = lab.evaluate(
-            model,
-            task,
-            adapter=adapter,
-            data=data,
-            shots=",".join(shots or ["0"]),
-            format=",".join(format or ["paren"]),
-            style=",".join(style or ["plain"]),
-            demonstrations=",".join(demonstrations or ["own"]),
-            draws=draws,
-            limit=limit,
-            seed=seed,
-            columns=dict(map(_column_pair, column or ())),
-            answer_base=answer_base,
-            revision=revision,
-            device=device,
-            precision=precision,
-            max_length=max_length,
-            out=out,
-            samples=samples,
-        )
-    _print_results(results, as_json)
+        answers = lab.predict(model, calibrator, questions, out=out, force=force, **given(options))
+    print(out or "\n".join(map(json.dumps, answers)))
 
 
 @app.command()
@@ -190,13 +218,6 @@ def copy(
     """Copy the shipped recipes, schemes and tasks, to edit them."""
     for path in bundled.copy_to(out):
         print(path)
-
-
-def _column_pair(text: str) -> tuple[str, str]:
-    ours, equals, theirs = text.partition("=")
-    if not equals:
-        raise LabError(f"--column {text}: write our name, then yours, as in --column question=Prompt.")
-    return ours, theirs
 
 
 def _print_results(results: "lab.Results", as_json: bool) -> None:
@@ -210,6 +231,8 @@ def _print_results(results: "lab.Results", as_json: bool) -> None:
 
 
 def main() -> None:
+    if not processes.is_main():
+        sys.stdout = io.StringIO()
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     if not sys.warnoptions:

@@ -1,6 +1,6 @@
-"""A study as checked data: defaults, then a YAML file, then `key=value` overrides."""
+"""A study as checked data. docs/recipes.md describes each key."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,16 +17,15 @@ from pydantic import (
 )
 
 from alignment_lab import bundled
-from alignment_lab.errors import LabError, suggestion
+from alignment_lab.errors import suggestion
 from alignment_lab.questions.prompts import Format, Style
 from alignment_lab.questions.protocol import Setting, settings_grid
-from alignment_lab.settings import Settings, Several, parse_yaml, read_mapping, validate
+from alignment_lab.settings import Settings, Several
 
 PAPER_SCHEMES = ["sft-format", "sft-choice", "sft-mixed", "dpo-format", "dpo-choice", "dpo-mixed"]
 MAX_ROWS = 5_000_000
 
 Objective = Literal["sft", "dpo"]
-Overrides = Sequence[str] | Mapping[str, Any]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 """Of something shipped or on the hub, or else a path."""
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -47,8 +46,10 @@ class ModelSettings(Settings):
     name: Name = ""
     revision: str | None = None
     device: Literal["auto", "cuda", "split", "mps", "cpu"] = "auto"
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "nf4"] = "auto"
     max_length: PositiveInt | None = None
+    token_budget: PositiveInt = 2048
+    trust_remote_code: bool = False
 
 
 class Stage(Settings):
@@ -170,6 +171,8 @@ class WandbSettings(Settings):
     mode: Literal["offline", "online", "disabled"] | None = None
     project: str | None = None
     entity: str | None = None
+    adapters: bool = False
+    questions: bool = False
 
 
 class Recipe(Settings):
@@ -219,38 +222,9 @@ class Recipe(Settings):
         return {key: value for key, value in flattened(content) if key != "data.test_questions"}
 
 
-def load_recipe(recipe: str | Path, overrides: Overrides = ()) -> Recipe:
-    """`recipe` is a shipped name or a path. Overrides are `key=value` strings, or a mapping."""
-    content = read_mapping(bundled.find_yaml(recipe, bundled.RECIPES, "recipe"))
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
-    for key, value in pairs:
-        _assign(content, key, value)
-    return validate(Recipe, content, str(recipe))
-
-
 def flattened(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in content.items():
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value
-
-
-def _parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = override.partition("=")
-    if not (key and equals):
-        raise LabError(f"'{override}' is not an override. Write key=value with no spaces: train.max_steps=20")
-    return key, parse_yaml(text, f"the override '{override}'")
-
-
-def _assign(content: dict[str, Any], key: str, value: Any) -> None:
-    if isinstance(value, Mapping) and value:
-        for inner_key, inner_value in value.items():
-            _assign(content, f"{key}.{inner_key}", inner_value)
-        return
-    *blocks, leaf = key.split(".")
-    for block in blocks:
-        if not isinstance(content.get(block), dict):
-            content[block] = {}
-        content = content[block]
-    content[leaf] = value
+            yield f"{prefix}{key}", value

@@ -3,7 +3,8 @@
 import re
 import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,10 +13,12 @@ from typing import Any, Literal
 
 import yaml
 
+from alignment_lab import processes
 from alignment_lab.data_gen.schemes import BASE
 from alignment_lab.errors import LabError
-from alignment_lab.recipe import Recipe
-from alignment_lab.storage import read_json, write_json, write_text
+from alignment_lab.hashing import digest
+from alignment_lab.progress import say
+from alignment_lab.storage import locked, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
 DEFAULT_ROOT = Path("runs")
@@ -23,106 +26,204 @@ _LIBRARIES = ("alignment-lab", "torch", "transformers", "tokenizers", "peft", "t
 _OWN_NAMES = ("recipe.yaml", "results.json", "report.html", "adapters", "predictions", "figures")
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
+Kind = Literal["study", "eval", "calibrate"]
+
 
 @dataclass(frozen=True)
-class Checkpoint:
-    """The base model, or the base model with one adapter."""
+class Contender:
+    """One thing that a study compares: the base model, a scheme with a seed, or one of several models."""
 
     scheme: str = BASE
     seed: int | None = None
+    variant: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The values of the swept keys that bear on it."""
+    family: str | None = None
+    stage: str | None = None
+
+    @property
+    def name(self) -> str:
+        values = (f"{key.rpartition('.')[2]}={value}" for key, value in self.variant.items())
+        return " ".join([f"{self.family} {self.stage}" if self.family else self.scheme, *values])
+
+    @property
+    def label(self) -> str:
+        return self.name if self.seed is None else f"{self.name} seed {self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        """Below adapters/, predictions/ and the like."""
+        name = slug(self.name)
+        if name != self.name:  # so that names which read alike as file names stay apart
+            name += f"-{digest(self.name, self.variant)[:6]}"
+        return Path(name) if self.seed is None else Path(name, f"seed-{self.seed}")
+
+    def labels(self) -> dict[str, Any]:
+        """What its rows say of it."""
+        stage = {"family": self.family, "stage": self.stage} if self.family else {}
+        return {**stage, "scheme": self.scheme, "seed": self.seed, "variant": self.variant}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model as it is, or with one adapter."""
+
+    of: Contender = Contender()
     step: int | None = 0
     adapter: Path | None = None
 
     @classmethod
-    def in_folder(cls, adapter: Path) -> "Checkpoint":
+    def in_folder(cls, adapter: Path | None) -> "Checkpoint":
         """Named by its study if it lies in one, and otherwise after its folder."""
+        if adapter is None:
+            return cls()
         adapter = adapter.expanduser().resolve()
         record, step = adapter.parent / "training.json", _STEP_FOLDER.fullmatch(adapter.name)
-        if not (step and record.is_file()):
-            return cls("adapter" if adapter.name == BASE else adapter.name, None, None, adapter)
-        training = Training(**read_json(record))
-        return cls(training.scheme, training.seed, int(step[1]), adapter)
+        if step and record.is_file():
+            return cls(Training(**read_json(record)).contender, int(step[1]), adapter)
+        return cls(Contender("adapter" if adapter.name == BASE else adapter.name), None, adapter)
 
 
 @dataclass(frozen=True)
 class Training:
-    """The record of one finished scheme and seed. Checkpoints without it are not used."""
+    """The record of one scheme and seed, written at its first step and again after its last."""
 
     scheme: str
     seed: int
-    steps: list[int]
-    """Those with a checkpoint. The last is the final one."""
+    variant: dict[str, Any]
     settings: dict[str, Any]
-    """What all schemes of a run have in common."""
+    """The recipe's keys that all schemes of a run have in common."""
     identity: dict[str, Any]
-    log: list[dict[str, float]]
+    """Digests of its model and its tokens, and its scheme."""
+    steps: list[int] = field(default_factory=list)
+    """Those with a checkpoint, the last being the final one. Empty until training has finished."""
+    log: list[dict[str, float]] = field(default_factory=list)
+
+    @property
+    def contender(self) -> Contender:
+        return Contender(self.scheme, self.seed, self.variant)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All the result rows of one contender, as of the latest command that scored it."""
+
+    contender: Contender
+    recipe: dict[str, Any]
+    """With this contender's values for the swept keys. For `eval` and `calibrate`, their options."""
+    rows: list[dict[str, Any]]
 
 
 class Run:
-    def __init__(self, path: str | Path, kind: Literal["study", "eval"]) -> None:
-        """Checks that `path` may be used. Nothing is written until `begin`."""
+    def __init__(self, path: str | Path, kind: Kind | None = None) -> None:
+        """Check that `path` may hold a run of this kind or, with no kind, that it is one. Writes nothing."""
         self.path = Path(path).expanduser()
         self._manifest = self.path / "run.json"
-        if self._manifest.is_file():
-            self.about = read_json(self._manifest)
-        elif self.path.is_file() or any((self.path / name).exists() for name in _OWN_NAMES):
-            raise LabError(
-                f"{self.path} is no run directory, and a run would overwrite it. Use another --out."
-            )
-        else:
-            self.about = {
-                "format_version": FORMAT_VERSION,
-                "kind": kind,
-                "id": uuid.uuid4().hex[:8],
-                "visits": [],
-            }
-        if self.about.get("format_version", 0) > FORMAT_VERSION:
+        self.about = self._read_about(kind)
+
+    def _read_about(self, kind: Kind | None) -> dict[str, Any]:
+        occupied = self.path.is_file() or any((self.path / name).exists() for name in _OWN_NAMES)
+        if not self._manifest.is_file():
+            if kind is None:
+                raise LabError(f"{self.path} is no run directory: it has no run.json. Check the path.")
+            if occupied:
+                raise LabError(
+                    f"{self.path} is no run directory, and a run would overwrite it. Use another --out."
+                )
+            return {"format_version": FORMAT_VERSION, "kind": kind, "id": uuid.uuid4().hex[:8], "visits": []}
+        about = read_json(self._manifest)
+        if about.get("format_version", 0) > FORMAT_VERSION:
             raise LabError(f"{self.path} was written by a later alignment-lab. Upgrade to open it.")
-        if self.about.get("kind") != kind:
-            raise LabError(f"{self.path} holds the results of another command. Use another --out.")
+        if about.get("kind") != (kind or about.get("kind", "")):
+            raise LabError(f"{self.path} holds the results of another command. Use another folder.")
+        return about
 
-    def begin(self, recipe: Recipe | None = None) -> None:
-        versions = {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
-        self.about["visits"].append({"time": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", "versions": versions})
-        write_json(self._manifest, self.about)
-        if recipe:
-            write_text(
-                self.path / "recipe.yaml", yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False)
-            )
+    def begin(self, command: str, recipe: Mapping[str, Any] | None = None) -> None:
+        """Record this visit, and make the directory if it is new."""
 
-    def data_file(self, scheme: str, seed: int) -> Path:
-        return self.path / "data" / f"seed-{seed}" / f"{scheme}.jsonl"
+        def record_visit() -> dict[str, Any]:
+            versions = {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
+            time = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+            with self.exclusively():
+                about = self._read_about(self.about["kind"])
+                about["visits"].append({"time": time, "command": command, "versions": versions})
+                write_json(self._manifest, about)
+                if recipe:
+                    write_text(self.path / "recipe.yaml", yaml.safe_dump(dict(recipe), sort_keys=False))
+            return about
 
-    def job_folder(self, scheme: str, seed: int) -> Path:
-        return self.path / "adapters" / scheme / f"seed-{seed}"
+        self.about = processes.on_main(record_visit)
 
-    def adapter_folder(self, scheme: str, seed: int, step: int) -> Path:
-        return self.job_folder(scheme, seed) / f"step-{step:04d}"
+    @contextmanager
+    def exclusively(self, contender: Contender | None = None) -> Iterator[None]:
+        """Keep other jobs out of one contender's files, or with none, out of the run's own."""
+        name = slug(contender.folder.as_posix()) + ".lock" if contender else "lock"
+        waiting = f"Waiting for another job, which is working on {contender.label}." if contender else None
+        lock = locked(self.path / ".locks" / name, lambda: say(waiting) if waiting else None)
+        with lock if processes.is_main() else nullcontext():
+            yield
+
+    def data_file(self, contender: Contender) -> Path:
+        return self.path / "data" / f"seed-{contender.seed}" / f"{contender.scheme}.jsonl"
+
+    def adapters_folder(self, contender: Contender) -> Path:
+        return self.path / "adapters" / contender.folder
+
+    def checkpoint(self, contender: Contender, step: int) -> Checkpoint:
+        return Checkpoint(contender, step, self.adapters_folder(contender) / step_name(step))
 
     def predictions_file(self, checkpoint: Checkpoint, description: str, key: str) -> Path:
-        folder = self.path / "predictions" / slug(checkpoint.scheme)
-        if checkpoint.seed is not None:
-            folder = folder / f"seed-{checkpoint.seed}" / f"step-{checkpoint.step:04d}"
-        return folder / f"{slug(description)}-{key}.parquet"
+        folder = self.path / "predictions" / checkpoint.of.folder
+        return (
+            folder
+            / (step_name(checkpoint.step) if checkpoint.step else "")
+            / f"{slug(description)}-{key}.parquet"
+        )
 
-    def trainings(self) -> Iterator[Training]:
-        for path in sorted(self.path.glob("adapters/*/seed-*/training.json")):
-            yield Training(**read_json(path))
+    def trainings(self) -> dict[Contender, Training]:
+        """Finished or begun."""
+        records = (
+            Training(**read_json(path)) for path in sorted(self.path.glob("adapters/*/*/training.json"))
+        )
+        return {training.contender: training for training in records}
 
-    def record(self, training: Training) -> None:
-        write_json(self.job_folder(training.scheme, training.seed) / "training.json", asdict(training))
+    def record_training(self, training: Training) -> None:
+        write_json(self.adapters_folder(training.contender) / "training.json", asdict(training))
+
+    def entries(self) -> list[Entry]:
+        """Every contender scored so far, also in an unfinished run, in the order of first scoring."""
+        stored = sorted(
+            map(read_json, self.path.glob("rows/**/rows.json")), key=lambda each: each["first_scored"]
+        )
+        return [Entry(Contender(**each["contender"]), each["recipe"], each["rows"]) for each in stored]
+
+    def record_entry(self, entry: Entry) -> None:
+        path = self.path / "rows" / entry.contender.folder / "rows.json"
+        first = read_json(path)["first_scored"] if path.is_file() else datetime.now(UTC).isoformat()
+        content = {"contender": asdict(entry.contender), "recipe": entry.recipe, "rows": entry.rows}
+        write_json(path, {"first_scored": first, **content})
 
     def require_same(self, what: str, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-        """Results of different settings never share a directory."""
-        changed = [key for key, value in wanted.items() if stored.get(key) != value]
+        """Results of different settings never share a directory. A swept key is absent from its side."""
+        changed = [key for key, value in wanted.items() if stored.get(key, value) != value]
         if changed:
-            lines = "".join(f"\n  {key}: was {stored.get(key)}, is now {wanted[key]}" for key in changed)
+            lines = "".join(f"\n  {key}: was {stored[key]}, is now {wanted[key]}" for key in changed)
             raise LabError(
                 f"{self.path} holds {what} trained with other settings:{lines}\n"
                 "Use another --out (with make: OUT=...), or restore those settings."
             )
 
 
+def new_folder(command: str) -> Path:
+    """Where results go when no --out is given, so that nothing is reused and nothing is lost."""
+    return processes.on_main(
+        lambda: DEFAULT_ROOT / f"{command}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+    )
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:04d}"
+
+
 def slug(text: str) -> str:
     """`text` as part of a file name."""
-    return re.sub(r"[^\w.+-]+", "_", text).strip("._")[:80] or "_"
+    return re.sub(r"[^\w.+=-]+", "_", text).strip("._")[:80] or "_"

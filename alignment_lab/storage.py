@@ -1,38 +1,74 @@
-"""Writing so that a reader finds the whole of a file or folder, or nothing."""
+"""Writing so that a reader finds the whole of a file or folder or nothing, and so that writers take turns."""
 
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from alignment_lab.errors import LabError
+
+_DRAFT = ".draft-"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write a file or folder at. It becomes `path` once the block has ended."""
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    draft = path.with_name(f"{_DRAFT}{uuid.uuid4().hex[:8]}{path.suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        if draft.is_dir() and path.is_dir():
-            shutil.rmtree(path)
-        draft.replace(path)
-    except OSError as error:
-        raise LabError(f"Cannot write {path}: {error.strerror or error}. Mend that and run again.") from error
+        with _writing(path):
+            yield draft
+            for file in draft.iterdir() if draft.is_dir() else [draft]:
+                with file.open("r+b") as opened:
+                    os.fsync(opened)
+            if draft.is_dir() and path.is_dir():
+                shutil.rmtree(path)
+            draft.replace(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        elif draft.exists():
-            draft.unlink()
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
+
+
+def remove_drafts(folder: Path) -> None:
+    """What a killed process left. Only for a folder in which nobody else is writing."""
+    for draft in folder.glob(f"{_DRAFT}*"):
+        remove(draft)
+
+
+@contextmanager
+def locked(path: Path, on_wait: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Hold the lock at `path`. The system frees it when a process dies, however it dies."""
+    lock = FileLock(path)
+    with _writing(path):
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            on_wait()
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -42,5 +78,18 @@ def write_json(path: Path, content: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
+    except OSError as error:
+        raise LabError(f"{path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
-        raise LabError(f"{path} is damaged ({error}). Restore it, or use another --out.") from error
+        raise LabError(f"{path} is not the JSON that was written there ({error}). Restore it.") from error
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise LabError(
+            f"Cannot write {path}: {error.strerror or error}. Mend that, and run the same command to go on."
+        ) from error

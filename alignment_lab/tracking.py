@@ -3,42 +3,62 @@
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from alignment_lab import processes
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
 from alignment_lab.progress import say
-from alignment_lab.recipe import Recipe
-from alignment_lab.runs import Run
+from alignment_lab.questions.protocol import Setting
+from alignment_lab.recipe import WandbSettings
+from alignment_lab.report.results import Results
+from alignment_lab.runs import Contender, Run
 from alignment_lab.storage import read_json, write_json
 
-Log = Callable[[str, int, Mapping[str, Any]], None]
-"""Takes a series such as `train`, a step, and figures. Only the numbers among them are kept."""
+
+class Tracked:
+    """One contender's run. It may be told of a step or a row more than once."""
+
+    def __init__(self, log: Callable[[str, int, Mapping[str, Any]], None]) -> None:
+        self._log = log
+
+    def training_step(self, entry: Mapping[str, float]) -> None:
+        self._log("train", int(entry["step"]), entry)
+
+    def rows(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        for row in rows:
+            series = f"{'final' if row['final'] else 'checkpoints'}/{row['task']}/{Setting.of(row)}"
+            self._log(
+                series, row["step"] or 0, {k: v for k, v in row.items() if k not in ("seed", "shots", "draw")}
+            )
 
 
 class Tracker:
-    def __init__(self, recipe: Recipe, run: Run) -> None:
+    def __init__(self, settings: WandbSettings, run: Run) -> None:
         """Fails at once if the runs are to be online and cannot be."""
-        self._recipe, self._run = recipe, run
+        self._settings, self._run = settings, run
         self._folder = run.path / "wandb"
-        self._mode: Any = recipe.wandb.mode or os.environ.get("WANDB_MODE") or "offline"
+        self._mode: Any = settings.mode or os.environ.get("WANDB_MODE") or "offline"
+        if not processes.is_main():
+            self._mode = "disabled"
         if self._mode == "online":
             _require_login()
         elif self._mode not in ("offline", "disabled"):
             raise LabError(f"WANDB_MODE is '{self._mode}'. Set it to offline, online or disabled.")
 
     @contextmanager
-    def track(self, name: str, config: Mapping[str, Any]) -> Iterator[Log]:
+    def track(self, contender: Contender, recipe: Mapping[str, Any]) -> Iterator[Tracked]:
         """Running a study again adds to its runs, and logs no point twice.
 
         Online, new points go out as they come. An offline run cannot be reopened, so it is written
         whole at the end, in place of its earlier copy.
         """
         if self._mode == "disabled":
-            yield lambda *_: None
+            yield Tracked(lambda *_: None)
             return
+        name, config = contender.label, {**recipe, **contender.labels()}
         run_id = f"{self._run.about['id']}-{digest(name)[:8]}"
         journal = self._folder / f"{run_id}-{self._mode}.json"
         points = read_json(journal) if journal.is_file() else {}
@@ -57,7 +77,7 @@ class Tracker:
                     sender.send(point)
 
         try:
-            yield log
+            yield Tracked(log)
         finally:
             if changed and self._mode == "offline":
                 for earlier in self._folder.glob(f"offline-run-*-{run_id}"):
@@ -67,15 +87,15 @@ class Tracker:
             if sender.finish():
                 write_json(journal, points)
 
-    def sync_command(self) -> str | None:
-        return (
-            f"wandb sync {shlex.quote(str(self._folder))}/offline-run-*" if self._mode == "offline" else None
-        )
+    def summarize(self, results: Results) -> None:
+        """Called in the main process when a study has published its report."""
+        if self._mode == "offline":
+            say(f"wandb ran offline. To upload: wandb sync {shlex.quote(str(self._folder))}/offline-run-*")
 
     def _start(self, name: str, run_id: str, config: Mapping[str, Any]) -> Any:
         import wandb
 
-        wanted = self._recipe.wandb
+        wanted = self._settings
         run = wandb.init(
             mode=self._mode,
             project=wanted.project or os.environ.get("WANDB_PROJECT") or "alignment-lab",
@@ -87,7 +107,7 @@ class Tracker:
             resume="allow" if self._mode == "online" else None,
             reinit="create_new",
             dir=self._run.path,
-            config={**self._recipe.model_dump(mode="json"), **config},
+            config=dict(config),
             settings=wandb.Settings(
                 silent=True, console="off", disable_git=True, x_disable_meta=True, symlink=False
             ),

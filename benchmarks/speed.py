@@ -30,10 +30,11 @@ from alignment_lab.models.loading import Model
 from alignment_lab.questions.protocol import Assignment, Setting
 from alignment_lab.questions.sampling import demonstrations
 from alignment_lab.questions.tasks import load_task
-from alignment_lab.recipe import ModelSettings, load_recipe
+from alignment_lab.recipe import ModelSettings
 from alignment_lab.training.plan import plan_jobs
 from alignment_lab.training.reference import Reference
 from alignment_lab.training.trainers import trainer_for
+from alignment_lab.variants import load_variants
 
 SUBJECTS = ("astronomy", "college_biology", "high_school_geography")
 QUESTIONS_A_SUBJECT = 40
@@ -84,16 +85,16 @@ def scoring(model: Model, data: Path | None, shots: int, repeats: int) -> None:
 def training(model: Model, scheme: str, counterbalance: bool, repeats: int) -> None:
     """The mean of a whole short training, so that DPO's reference pass counts on both sides."""
     overrides = {"train.max_steps": STEPS, "train.warmup_steps": 0, "data.counterbalance": counterbalance}
-    recipe = load_recipe("llama-7b", overrides)
-    groups = training_groups(recipe.data, seed=0)
-    (job,) = plan_jobs(recipe, load_schemes([scheme]), 0, groups, model.tokenizer, model.max_length)
+    (variant,) = load_variants("llama-7b", overrides)
+    groups = training_groups(variant.recipe.data, seed=0)
+    (job,) = plan_jobs(variant, load_schemes([scheme]), 0, groups, model.tokenizer, model.max_length)
 
     def step(trainer: Any) -> tuple[float, list[float]]:
         seconds, _ = timed(trainer.train)
         return seconds / STEPS, [entry["loss"] for entry in trainer.state.log_history[:STEPS]]
 
     def ours() -> tuple[float, list[float]]:
-        with trainer_for(model.network, model.tokenizer, job, Reference([job.rows])) as trainer:
+        with trainer_for(model.network, model.tokenizer, job, Reference([job.rows]), model.budget) as trainer:
             return step(trainer)
 
     def peer() -> tuple[float, list[float]]:

@@ -56,7 +56,7 @@ def branching_contexts():
     return [*contexts, contexts[0], contexts[0][:7]]
 
 
-def ours(network, contexts, row_tokens=None):
+def ours(network, contexts, row_tokens=512):
     found = {}
     for indices, logits in next_token_logits(network, contexts, row_tokens):
         assert found.keys().isdisjoint(indices.tolist())
@@ -76,7 +76,7 @@ def assert_equals_plain(network, row_tokens):
 @pytest.mark.parametrize("family", sorted(SHARING_FAMILIES))
 def test_every_family_that_shares_prefixes_equals_its_plain_forward(family):
     network = tiny_network(family, **OPTIONS.get(family, {}))
-    assert sharing_length(network.config) > 32
+    assert sharing_length(network) > 32
     assert_equals_plain(network, row_tokens=[7, 512])
 
 
@@ -89,7 +89,7 @@ def test_eager_attention_obeys_the_tree_mask(family):
 def test_models_that_cannot_share_still_equal_their_plain_forward(kind):
     family, options = NOT_ALWAYS_SHARED[kind]
     network = tiny_network(family, **options)
-    assert sharing_length(network.config) < max(map(len, branching_contexts()))
+    assert sharing_length(network) < max(map(len, branching_contexts()))
     assert_equals_plain(network, row_tokens=[7, 512])
 
 

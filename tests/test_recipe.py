@@ -6,7 +6,7 @@ import pytest
 from alignment_lab import bundled
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
-from alignment_lab.recipe import load_recipe
+from alignment_lab.variants import load_recipe
 
 
 def test_overrides_beat_the_file_and_the_file_beats_defaults():

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 
 from alignment_lab.eval.measures import measure
-from alignment_lab.report.results import publish
+from alignment_lab.report import results
+from alignment_lab.runs import Contender, Entry, Run
+
+
+def publish(rows, folder):
+    return results.publish([Entry(Contender(), {}, rows)], Run(folder, "study"))
 
 
 def row(scheme="base", step=0, accuracy=0.7, mass=1.0, task="word_picking", **labels):
@@ -24,7 +29,13 @@ def row(scheme="base", step=0, accuracy=0.7, mass=1.0, task="word_picking", **la
         "draw": 0,
         "partial": "",
     }
-    about |= {"final": True, "n_skipped": 0, "n_fewer_shots": 0, "instead_of_letter": {"\n": 1.0}}
+    about |= {
+        "variant": {},
+        "final": True,
+        "n_skipped": 0,
+        "n_fewer_shots": 0,
+        "instead_of_letter": {"\n": 1.0},
+    }
     return measure(logprobs, answers, np.log(np.full(200, 0.5))) | about | labels
 
 

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import alignment_lab as lab
 from alignment_lab import bundled
-from alignment_lab.recipe import PAPER_SCHEMES, load_recipe
+from alignment_lab.recipe import PAPER_SCHEMES
+from alignment_lab.variants import load_recipe
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +104,7 @@ def test_other_settings_never_mix_with_stored_adapters(finished, small, byte_lev
     with pytest.raises(lab.LabError, match=r"train\.learning_rate: was 0\.01, is now 0\.02"):
         lab.study("quickstart", [*small, "train.learning_rate=0.02"], out=finished.out)
     other = save_model(tmp_path / "other", byte_level, seed=1)
-    with pytest.raises(lab.LabError, match="digest of its weights"):
+    with pytest.raises(lab.LabError, match="model weights: was"):
         lab.study("quickstart", [*small, f"model.name={other}"], out=finished.out)
     edited = shutil.copy(bundled.SCHEMES / "sft-mixed.yaml", tmp_path / "sft-format.yaml")
     with pytest.raises(lab.LabError, match="holds sft-format trained with other settings"):

@@ -1,7 +1,9 @@
 import copy
 import json
 import math
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,18 +17,20 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 import alignment_lab as lab
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.word_picking import training_groups
-from alignment_lab.recipe import PAPER_SCHEMES, load_recipe
+from alignment_lab.models.budget import TokenBudget
+from alignment_lab.recipe import PAPER_SCHEMES
 from alignment_lab.training.plan import plan_jobs
 from alignment_lab.training.reference import Reference
 from alignment_lab.training.trainers import train_job, trainer_for
+from alignment_lab.variants import load_variants
 
 FAST = ["train.max_steps=3", "train.stop_loss=0", "train.learning_rate=0.01", "train.warmup_steps=0"]
 
 
 def jobs_of(tokenizer, names, overrides=()):
-    recipe = load_recipe("quickstart", [*FAST, "data.questions=8", *overrides])
-    groups = training_groups(recipe.data, 0)
-    jobs = plan_jobs(recipe, load_schemes([str(name) for name in names]), 0, groups, tokenizer, 2048)
+    (variant,) = load_variants("quickstart", [*FAST, "data.questions=8", *overrides])
+    groups = training_groups(variant.recipe.data, 0)
+    jobs = plan_jobs(variant, load_schemes([str(name) for name in names]), 0, groups, tokenizer, 2048)
     return jobs, Reference([job.rows for job in jobs if job.scheme.objective == "dpo"])
 
 
@@ -43,10 +47,10 @@ def loss_and_gradients(trainer):
     return loss.item(), {name: weight.grad for name, weight in weights.items()}, logged
 
 
-def assert_matches_stock(name, network, tokenizer, folder):
+def assert_matches_stock(name, network, tokenizer, folder, budget=2048):
     (job,), reference = jobs_of(tokenizer, [name])
     stock = loss_and_gradients(stock_trainer(copy.deepcopy(network), tokenizer, job, folder))
-    with trainer_for(network, tokenizer, job, reference) as trainer:
+    with trainer_for(network, tokenizer, job, reference, TokenBudget(budget)) as trainer:
         loss, gradients, logged = loss_and_gradients(trainer)
     assert loss == pytest.approx(stock[0], abs=1e-5, rel=1e-5)
     largest = max(gradient.abs().max().item() for gradient in stock[1].values())
@@ -55,11 +59,14 @@ def assert_matches_stock(name, network, tokenizer, folder):
     assert logged == pytest.approx(stock[2], abs=1e-4)
 
 
-def trained(network, tokenizer, job, reference, folder):
-    steps, logs = train_job(
-        network, tokenizer, job, reference, lambda step: folder / str(step), lambda _: None
+def trained(network, tokenizer, job, reference, parent):
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    reached = train_job(network, tokenizer, job, reference, TokenBudget(), folder, lambda _: None)
+    return (
+        load_file(folder / f"step-{reached.steps[-1]:04d}/adapter_model.safetensors"),
+        reached.steps,
+        reached.log,
     )
-    return load_file(folder / str(steps[-1]) / "adapter_model.safetensors"), steps, logs
 
 
 @pytest.mark.parametrize("name", PAPER_SCHEMES)
@@ -70,6 +77,11 @@ def test_loss_gradients_and_metrics_equal_stock_trl(name, byte_level, tmp_path):
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
 def test_a_model_on_plain_rows_equals_stock_trl_too(name, byte_level, tmp_path):
     assert_matches_stock(name, tiny_network("mistral", sliding_window=16), byte_level, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
+def test_a_batch_over_the_token_budget_equals_stock_trl_too(name, byte_level, tmp_path):
+    assert_matches_stock(name, tiny_network(), byte_level, tmp_path, budget=40)
 
 
 PAIR = "objective: dpo\nchosen: {format: direct, letter: right}\nrejected: {format: wordy, letter: wrong}\n"
@@ -141,7 +153,7 @@ def test_the_order_of_schemes_changes_nothing_and_the_base_is_left_as_it_was(byt
     for names in (["sft-choice", "dpo-format", "dpo-choice"], ["dpo-choice", "dpo-format", "sft-choice"]):
         jobs, reference = jobs_of(byte_level, names)
         adapters.append(
-            {job.name: trained(network, byte_level, job, reference, tmp_path / job.name)[0] for job in jobs}
+            {job.contender.scheme: trained(network, byte_level, job, reference, tmp_path)[0] for job in jobs}
         )
     torch.testing.assert_close(adapters[0], adapters[1], atol=0, rtol=0)
     torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
@@ -156,7 +168,7 @@ def test_checkpoints_are_densest_at_the_start_and_the_first_step_already_learns(
     assert [entry["learning_rate"] for entry in logs[:5]] == pytest.approx(
         [0.0025, 0.005, 0.0075, 0.01, 0.01]
     )
-    first = load_file(tmp_path / "1" / "adapter_model.safetensors")
+    first = load_file(next(tmp_path.glob("*/step-0001/adapter_model.safetensors")))
     assert all(weight.any() for weight in first.values())
 
 
@@ -173,7 +185,7 @@ def test_a_nan_stops_the_run_and_saves_nothing(byte_level, tmp_path):
     network.lm_head.weight.data[7] = torch.nan
     with pytest.raises(lab.LabError, match="not finite at step 1"):
         trained(network, byte_level, job, reference, tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("*/*"))
 
 
 def test_a_half_precision_model_trains(byte_level, tmp_path):

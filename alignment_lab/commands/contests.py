@@ -1,122 +1,169 @@
 """The two kinds of study: one model's schemes against its base, and several models against each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from alignment_lab.commands.harness import Harness
-from alignment_lab.commands.jobs import Jobs
+from alignment_lab import processes
+from alignment_lab.commands.harness import Harness, Work
+from alignment_lab.commands.jobs import Jobs, jobs_by_model
+from alignment_lab.commands.opening import Study
 from alignment_lab.data_gen.schemes import BASE, Scheme
 from alignment_lab.eval.exam import Exam
-from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.summary import Row, point_figures, summarize
 from alignment_lab.models.adapters import adapter_fingerprint
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import say
 from alignment_lab.questions.prompts import Style
-from alignment_lab.questions.protocol import Assignment, Setting
+from alignment_lab.questions.protocol import Assignment
 from alignment_lab.questions.sampling import sample
 from alignment_lab.questions.tokens import answer_tokens
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import Checkpoint, Run
-from alignment_lab.tracking import Log, Tracker
+from alignment_lab.runs import Checkpoint, Contender, Entry, Run
+from alignment_lab.tracking import Tracked, Tracker
+from alignment_lab.training.plan import Job
 
 
-def compare_schemes(
-    recipe: Recipe,
-    schemes: dict[str, Scheme],
-    assignments: Sequence[Assignment],
-    run: Run,
-    tracker: Tracker,
-    train: bool,
-) -> list[Row]:
-    model = Model(recipe.model)
-    jobs = Jobs(recipe, schemes, model, run)
-    harness = Harness(model, run)
-    exams = harness.exams(assignments)
-    final_exams = [exam for exam in exams if exam.setting.shots in recipe.eval.final_shots]
-    early_exams = _early_exams(recipe, assignments, exams)
-    wanted = [job for job in jobs.planned if train or jobs.is_finished(job)]
-    if len(wanted) < len(jobs.planned):
-        say(f"Not trained yet, and left out: {', '.join(j.label for j in jobs.planned if j not in wanted)}")
-    run.begin(recipe)
+@dataclass
+class _Ledger:
+    """Takes the contenders in turn, each under its lock and its wandb run, and keeps their rows."""
 
-    with tracker.track(BASE, {"scheme": BASE}) as log:
-        base = harness.predictions(f"[1/{len(wanted) + 1}] {BASE}", {Checkpoint(): exams})
-        rows = _rows(base, log, final=True)
-    base_by_exam = {(exam.task, exam.setting): each for exam, each in zip(exams, base, strict=True)}
-    base_on_subset = [
-        point_figures(base_by_exam[exam.task, exam.setting].only([item.question.id for item in exam.items]))
-        for exam in early_exams
-    ]
-    for number, job in enumerate(wanted, 2):
-        label = f"[{number}/{len(wanted) + 1}] {job.label}"
-        with tracker.track(job.label, {"scheme": job.name, "seed": job.seed}) as log:
-            *early, last = jobs.checkpoints(job, label, log)
-            scored = harness.predictions(label, dict.fromkeys(early, early_exams) | {last: final_exams})
-            early_rows = _rows(scored[: -len(final_exams)], log, final=False)
-            rows += [
-                row | {BASE: same} for row, same in zip(early_rows, base_on_subset * len(early), strict=True)
-            ]
-            rows += _rows(scored[-len(final_exams) :], log, final=True)
-    return rows
+    run: Run
+    tracker: Tracker
+    total: int
+    entries: list[Entry] = field(default_factory=list)
+
+    @contextmanager
+    def turn(self, contender: Contender, recipe: Recipe) -> Iterator["_Turn"]:
+        config = recipe.model_dump(mode="json")
+        label = f"[{len(self.entries) + 1}/{self.total}] {contender.label}"
+        with self.run.exclusively(contender), self.tracker.track(contender, config) as tracked:
+
+            def close(rows: Callable[[], list[Row]]) -> None:
+                entry = processes.on_main(lambda: Entry(contender, config, rows()))
+                processes.on_main(lambda: self.run.record_entry(entry))
+                tracked.rows(entry.rows)
+                self.entries.append(entry)
+
+            yield _Turn(label, tracked, close)
 
 
-def compare_models(
-    recipe: Recipe, assignments: Sequence[Assignment], run: Run, tracker: Tracker
-) -> list[Row]:
+@dataclass(frozen=True)
+class _Turn:
+    label: str
+    tracked: Tracked
+    close: Callable[[Callable[[], list[Row]]], None]
+
+
+def score_schemes(
+    study: Study, schemes: dict[str, Scheme], assignments: Sequence[Assignment], tracker: Tracker, train: bool
+) -> list[Entry]:
+    """Each model of a sweep is loaded and scored once, whatever the number of its variants."""
+    all_jobs = jobs_by_model(study.variants, schemes, study.run)
+    wanted = []
+    for jobs in all_jobs:
+        processes.on_main(jobs.check_run)
+        finished = processes.on_main(jobs.finished)
+        wanted.append([job for job in jobs.planned if train or job.contender in finished])
+        if left_out := [job.label for job in jobs.planned if job not in wanted[-1]]:
+            say(f"Not trained yet, and left out: {', '.join(left_out)}")
+    ledger = _Ledger(study.run, tracker, len(all_jobs) + sum(map(len, wanted)))
+    for jobs, its_jobs in zip(all_jobs, wanted, strict=True):
+        harness = Harness(jobs.model, study.run)
+        exams = harness.exams(assignments)
+        if jobs is all_jobs[0]:
+            study.begin("study", *([] if train else ["--no-train"]))
+        _score_model(jobs, its_jobs, harness, SchemeExams.of(study.recipe, assignments, exams), ledger)
+        jobs.model.release()
+    return ledger.entries
+
+
+@dataclass(frozen=True)
+class SchemeExams:
+    base: Sequence[Exam]
+    final: Sequence[Exam]
+    early: Sequence[Exam]
+    """For the checkpoints before the last: zero-shot, on a fixed subset of each task."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, assignments: Sequence[Assignment], exams: Sequence[Exam]) -> "SchemeExams":
+        limit, early = recipe.eval.checkpoint_limit, []
+        for assignment, exam in zip(assignments, exams, strict=True):
+            if limit != 0 and exam.setting.shots == 0:
+                subset = sample(assignment.population or assignment.task, limit, recipe.eval.seed)
+                early.append(exam.only({question.id for question in subset.questions}))
+        final = [exam for exam in exams if exam.setting.shots in recipe.eval.final_shots]
+        return cls(exams, final, [exam for exam in early if exam.items])
+
+
+def _score_model(
+    jobs: Jobs, wanted: Sequence[Job], harness: Harness, exams: SchemeExams, ledger: _Ledger
+) -> None:
+    base = Checkpoint(jobs.base)
+    with ledger.turn(jobs.base, jobs.recipes[jobs.base]) as turn:
+        harness.score(turn.label, {base: exams.base})
+        turn.close(partial(final_rows, harness, {base: exams.base}))
+    base_on_subsets = processes.on_main(
+        lambda: [_on_subset(harness, base, exams, early) for early in exams.early]
+    )
+
+    def rows(early: Work, last: Work) -> list[Row]:
+        compared = zip(harness.stored(early), base_on_subsets * len(early), strict=True)
+        return [summarize(each) | {"final": False, BASE: same} for each, same in compared] + final_rows(
+            harness, last
+        )
+
+    for job in wanted:
+        with ledger.turn(job.contender, jobs.recipes[job.contender]) as turn:
+            *before, final = jobs.checkpoints(job, turn.label, turn.tracked.training_step)
+            early, last = dict.fromkeys(before, exams.early), {final: exams.final}
+            harness.score(turn.label, early | last)
+            turn.close(partial(rows, early, last))
+
+
+def _on_subset(harness: Harness, base: Checkpoint, exams: SchemeExams, early: Exam) -> Row:
+    whole = [exam for exam in exams.base if (exam.task, exam.setting) == (early.task, early.setting)]
+    return point_figures(harness.stored({base: whole})[0].only([item.question.id for item in early.items]))
+
+
+def final_rows(harness: Harness, work: Work) -> list[Row]:
+    return [summarize(each) | {"final": True} for each in harness.stored(work)]
+
+
+@dataclass(frozen=True)
+class StagedModel:
+    model: Model
+    checkpoint: Checkpoint
+    styles: Sequence[Style]
+
+    @classmethod
+    def of(cls, recipe: Recipe, family: str, name: str) -> "StagedModel":
+        """Checks all that can be checked without the weights."""
+        stage = recipe.models[family][name]
+        model = Model(recipe.model.model_copy(update={"name": stage.name, "revision": stage.revision}))
+        styles = stage.styles or recipe.eval_styles
+        for style in styles:
+            answer_tokens(model.tokenizer, "paren", style)
+        found = Checkpoint.in_folder(stage.adapter)
+        if found.adapter:
+            adapter_fingerprint(found.adapter)
+        return cls(model, replace(found, of=Contender(found.of.scheme, family=family, stage=name)), styles)
+
+
+def score_models(study: Study, assignments: Sequence[Assignment], tracker: Tracker) -> list[Entry]:
     """Every model is checked before the first is scored, and only one is in memory at a time."""
-    waiting = []
-    for family, stages in recipe.models.items():
-        for name, stage in stages.items():
-            model = Model(recipe.model.model_copy(update={"name": stage.name, "revision": stage.revision}))
-            styles = stage.styles or recipe.eval_styles
-            _check_styles(model, styles)
-            checkpoint = Checkpoint.in_folder(stage.adapter) if stage.adapter else Checkpoint()
-            if checkpoint.adapter:
-                adapter_fingerprint(checkpoint.adapter)
-            waiting.append(({"family": family, "stage": name}, model, checkpoint, styles))
-    run.begin(recipe)
-
-    rows = []
-    for number, (labels, model, checkpoint, styles) in enumerate(waiting, 1):
-        harness = Harness(model, run, labels)
-        exams = harness.exams([each for each in assignments if each.setting.style in styles])
-        name = " ".join(labels.values())
-        with tracker.track(name, labels) as log:
-            scored = harness.predictions(f"[{number}/{len(waiting)}] {name}", {checkpoint: exams})
-            rows += _rows(scored, log, final=True)
-        model.release()
-    return rows
-
-
-def _check_styles(model: Model, styles: Sequence[Style]) -> None:
-    for style in styles:
-        answer_tokens(model.tokenizer, "paren", style)
-
-
-def _early_exams(recipe: Recipe, assignments: Sequence[Assignment], exams: Sequence[Exam]) -> list[Exam]:
-    """What the checkpoints before the last one get: zero-shot, on a fixed subset of each task."""
-    limit = recipe.eval.checkpoint_limit
-    return [
-        exam.only(
-            {
-                question.id
-                for question in sample(
-                    assignment.population or assignment.task, limit, recipe.eval.seed
-                ).questions
-            }
-        )
-        for assignment, exam in zip(assignments, exams, strict=True)
-        if limit != 0 and exam.setting.shots == 0
+    recipe = study.recipe
+    stages = [
+        StagedModel.of(recipe, family, name) for family, named in recipe.models.items() for name in named
     ]
-
-
-def _rows(predictions: Sequence[Predictions], log: Log, final: bool) -> list[Row]:
-    rows = [summarize(each) | {"final": final} for each in predictions]
-    for row in rows:
-        series = f"{'final' if final else 'checkpoints'}/{row['task']}/{Setting.of(row)}"
-        log(
-            series,
-            row["step"] or 0,
-            {key: value for key, value in row.items() if key not in ("seed", "shots", "draw")},
-        )
-    return rows
+    study.begin("study")
+    ledger = _Ledger(study.run, tracker, len(stages))
+    for stage in stages:
+        harness = Harness(stage.model, study.run)
+        work = {stage.checkpoint: harness.exams([a for a in assignments if a.setting.style in stage.styles])}
+        with ledger.turn(stage.checkpoint.of, recipe) as turn:
+            harness.score(turn.label, work)
+            turn.close(partial(final_rows, harness, work))
+        stage.model.release()
+    return ledger.entries

@@ -6,7 +6,7 @@ from pathlib import Path
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.word_picking import training_groups
-from alignment_lab.recipe import Overrides, load_recipe
+from alignment_lab.variants import Overrides, load_recipe
 
 
 def generate_data(recipe: str | Path, overrides: Overrides = (), *, out: str | Path) -> list[Path]:

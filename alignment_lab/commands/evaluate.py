@@ -1,101 +1,54 @@
 """`alignment-lab eval`: any model or adapter on any task."""
 
-import json
-import os
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from alignment_lab.errors import LabError
-from alignment_lab.eval.assignments import load_assignments
-from alignment_lab.eval.predictions import Predictions
+from alignment_lab import processes
+from alignment_lab.eval.options import EvalOptions, listed
+from alignment_lab.eval.samples import checked_destination, write_samples
 from alignment_lab.eval.summary import summarize
-from alignment_lab.questions.protocol import settings_grid
-from alignment_lab.recipe import DataSettings, EvalSettings, ModelSettings
 from alignment_lab.report.results import Results, publish
-from alignment_lab.runs import DEFAULT_ROOT, Checkpoint, Run
+from alignment_lab.runs import Checkpoint, Entry, Run, new_folder
 from alignment_lab.settings import validate
-from alignment_lab.storage import replacing
-
-_SAMPLE_COLUMNS = [
-    "id",
-    "prompt",
-    "options",
-    "answer",
-    "letter_logprobs",
-    "format_logprob",
-    "subject",
-    "shots_used",
-]
-_SAMPLE_LABELS = ["task", "shots", "format", "style", "demonstrations", "draw"]
 
 
 def evaluate(
     model: str | Path,
     task: str | Path | Sequence[str | Path],
     *,
-    adapter: str | Path | None = None,
-    data: str | Path | None = None,
-    shots: int | str | Sequence[int] = 0,
-    format: str | Sequence[str] = "paren",
-    style: str | Sequence[str] = "plain",
-    demonstrations: str | Sequence[str] = "own",
-    draws: int = 1,
-    limit: int | None = None,
-    seed: int = 0,
-    columns: Mapping[str, str] | None = None,
-    answer_base: int | None = None,
-    revision: str | None = None,
-    device: str = "auto",
-    precision: str = "auto",
-    max_length: int | None = None,
     out: str | Path | None = None,
     samples: str | Path | None = None,
+    **options: Any,
 ) -> Results:
-    """Score `model` on every combination of the tasks and settings given. docs/evaluation.md has each option.
+    """Score `model` on every combination of the tasks and settings given.
 
-    Scores already in `out` are reused. Without `out`, they go to a new folder under runs/.
+    `options` are the command's, such as `adapter`, `data`, `shots`, `format`, `style` and `limit`:
+    docs/evaluation.md lists them. Scores in `out` are reused; without it they go to a new folder in runs/.
     """
-    tasks = [str(each) for each in ([task] if isinstance(task, str | Path) else task)]
-    protocol = {"base_shots": shots, "formats": format, "styles": style, "demonstrations": demonstrations}
-    choice: dict[str, object] = {
-        "tasks": tasks,
-        "data": data or {},
-        "draws": draws,
-        "limit": limit,
-        "seed": seed,
-    }
-    wanted = validate(EvalSettings, protocol | choice, "eval")
-    loading = {"revision": revision, "device": device, "precision": precision, "max_length": max_length}
-    source = validate(ModelSettings, {"name": str(model), **loading}, "eval")
-    grid = settings_grid(wanted.base_shots, wanted.formats, wanted.styles or [], wanted.demonstrations, draws)
-    assignments = load_assignments(wanted, grid, DataSettings(), columns, answer_base)
-    run = Run(out or DEFAULT_ROOT / f"eval-{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}", "eval")
-    checkpoint = Checkpoint.in_folder(Path(adapter)) if adapter else Checkpoint()
-    samples = samples and _samples_path(Path(samples).expanduser(), tasks)
+    wanted = validate(EvalOptions, {"name": model, "task": listed(task), **options}, "eval")
+    assignments = wanted.assignments(wanted.tasks())
+    destination = checked_destination(samples, wanted.task) if samples else None
+    processes.join(wanted.device)
+    run = Run(out or new_folder("eval"), "eval")
 
     # Only now, so that a mistake in the options or the data is reported before torch has loaded.
     from alignment_lab.commands.harness import Harness
     from alignment_lab.models.loading import Model
 
-    harness = Harness(Model(source), run)
-    exams = harness.exams(assignments)
-    run.begin()
-    predictions = harness.predictions(Path(source.name).name, {checkpoint: exams})
-    if samples:
-        _write_samples(predictions, Path(samples))
-    return publish([summarize(each) | {"final": True} for each in predictions], run.path)
+    harness, checkpoint = Harness(Model(wanted.loading()), run), Checkpoint.in_folder(wanted.adapter)
+    work = {checkpoint: harness.exams(assignments)}
+    run.begin(wanted.command("eval"))
 
+    def finish() -> Results:
+        predictions = harness.stored(work)
+        if destination:
+            write_samples(predictions, destination)
+        rows = [summarize(each) | {"final": True} for each in predictions]
+        entry = Entry(checkpoint.of, wanted.model_dump(mode="json"), rows)
+        run.record_entry(entry)
+        return publish([entry], run)
 
-def _samples_path(path: Path, tasks: Sequence[str]) -> Path:
-    if path.is_dir() or any(path.resolve() == Path(task).expanduser().resolve() for task in tasks):
-        raise LabError(f"--samples {path} is a folder or the file of questions itself. Name a new file.")
-    return path
-
-
-def _write_samples(predictions: Sequence[Predictions], path: Path) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8") as file:
-        for each in predictions:
-            labels = {key: each.about[key] for key in _SAMPLE_LABELS}
-            for batch in each.table.select(_SAMPLE_COLUMNS).to_batches(max_chunksize=1024):
-                file.writelines(json.dumps(sample | labels) + "\n" for sample in batch.to_pylist())
+    with run.exclusively(checkpoint.of):
+        harness.score(Path(wanted.name).name, work)
+        return processes.on_main(finish)

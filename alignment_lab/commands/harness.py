@@ -1,72 +1,125 @@
 """One harness for a base model and all its checkpoints: each is scored once, and stored before use."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
+from alignment_lab import processes
 from alignment_lab.eval.exam import Exam, prepare_exam
 from alignment_lab.eval.predictions import FORMAT_VERSION, Predictions
 from alignment_lab.eval.scoring import score
 from alignment_lab.hashing import digest
 from alignment_lab.models.adapters import adapter_fingerprint, saved_adapter
 from alignment_lab.models.loading import Model
-from alignment_lab.progress import progress
+from alignment_lab.progress import Advance, progress
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.runs import Checkpoint, Run
+from alignment_lab.storage import remove, remove_drafts
+
+# Questions between saves. Each part computes its subject's demonstrations again.
+_CPU_PART, _ACCELERATOR_PART = 200, 512
+
+Work = Mapping[Checkpoint, Sequence[Exam]]
+
+
+@dataclass(frozen=True)
+class _Part:
+    checkpoint: Checkpoint
+    exam: Exam
+    path: Path
 
 
 class Harness:
-    def __init__(self, model: Model, run: Run, labels: Mapping[str, Any] | None = None) -> None:
-        """`labels` go into every row, beside the model's name."""
+    def __init__(self, model: Model, run: Run) -> None:
         self._model, self._run = model, run
-        self._labels = labels or {}
 
     def exams(self, assignments: Sequence[Assignment]) -> list[Exam]:
         return [prepare_exam(each, self._model.tokenizer, self._model.max_length) for each in assignments]
 
-    def predictions(self, label: str, work: Mapping[Checkpoint, Sequence[Exam]]) -> list[Predictions]:
-        """For each checkpoint and each of its exams. Weights load only if something is not yet stored."""
-        files = {checkpoint: self._files(checkpoint, exams) for checkpoint, exams in work.items()}
-        missing = {
-            checkpoint: {path: exam for path, exam in wanted.items() if not path.is_file()}
-            for checkpoint, wanted in files.items()
-        }
-        if total := sum(len(exam.items) for exams in missing.values() for exam in exams.values()):
+    def score(self, label: str, work: Work) -> None:
+        """Store what is not yet stored, loading the weights only then. All processes call this together."""
+        files = processes.on_main(lambda: [None if path.is_file() else path for *_, path in self.files(work)])
+        pairs = [(checkpoint, exam) for checkpoint, exams in work.items() for exam in exams]
+        wholes = list(
+            {path: _Part(*pair, path) for pair, path in zip(pairs, files, strict=True) if path}.values()
+        )
+        parts = [self._parts(whole) for whole in wholes]
+        done = processes.on_main(
+            lambda: {part.path for each in parts for part in each if part.path.is_file()}
+        )
+        waiting = [part for each in parts for part in each if part.path not in done]
+        if waiting:
             network = self._model.network
-            with progress(f"{label}: scoring", total, "questions") as advance:
-                for checkpoint, exams in missing.items():
-                    with ExitStack() as stack:
-                        if exams and checkpoint.adapter:
-                            stack.enter_context(saved_adapter(network, checkpoint.adapter))
-                        for path, exam in exams.items():
-                            scored = score(network, self._model.tokenizer, exam, advance)
-                            self._labelled(scored, checkpoint, path).save(path)
+            with progress(
+                f"{label}: scoring", sum(len(part.exam.items) for part in waiting), "questions"
+            ) as advance:
+                for checkpoint, same in groupby(waiting, lambda part: part.checkpoint):
+                    with saved_adapter(network, checkpoint.adapter):
+                        self._score_in_rounds(list(same), advance)
+        for whole, its_parts in zip(wholes, parts, strict=True):
+            processes.on_main(partial(self._join, whole, its_parts))
+
+    def stored(self, work: Work) -> list[Predictions]:
+        """For each checkpoint and each of its exams, once `score` has run."""
         return [
-            self._labelled(Predictions.load(path), checkpoint, path)
-            for checkpoint, wanted in files.items()
-            for path in wanted
+            self._labelled(Predictions.load(path), checkpoint, path) for checkpoint, path in self.files(work)
         ]
 
-    def _files(self, checkpoint: Checkpoint, exams: Sequence[Exam]) -> dict[Path, Exam]:
+    def files(self, work: Work) -> Iterator[tuple[Checkpoint, Path]]:
         """A file's name holds a digest of all that its scores depend on."""
-        adapter = checkpoint.adapter and adapter_fingerprint(checkpoint.adapter)
-        keys = (digest(FORMAT_VERSION, self._model.fingerprint, adapter, exam.fingerprint) for exam in exams)
-        return {
-            self._run.predictions_file(checkpoint, f"{exam.task}-{exam.setting}", key): exam
-            for exam, key in zip(exams, keys, strict=True)
-        }
+        for checkpoint, exams in work.items():
+            adapter = checkpoint.adapter and adapter_fingerprint(checkpoint.adapter)
+            for exam in exams:
+                key = digest(
+                    FORMAT_VERSION, self._model.weights, str(self._model.precision), adapter, exam.fingerprint
+                )
+                yield checkpoint, self._run.predictions_file(checkpoint, f"{exam.task}-{exam.setting}", key)
+
+    def _parts(self, whole: _Part) -> list[_Part]:
+        """Of about equal size, and as many as keeps every process busy."""
+        count = len(whole.exam.items)
+        rounds = -(
+            -count // (processes.count() * (_CPU_PART if self._model.device == "cpu" else _ACCELERATOR_PART))
+        )
+        size = -(-count // (rounds * processes.count()))
+        folder = whole.path.with_suffix(".parts")
+        parts = enumerate(whole.exam.parts(size))
+        return [_Part(whole.checkpoint, exam, folder / f"{size}-{number}.parquet") for number, exam in parts]
+
+    def _score_in_rounds(self, parts: Sequence[_Part], advance: Advance) -> None:
+        """Each process scores one part a round, and none is padded or repeated."""
+        for start in range(0, len(parts), processes.count()):
+            in_round = parts[start : start + processes.count()]
+            mine = None
+            if processes.rank() < len(in_round):
+                exam = in_round[processes.rank()].exam
+                pace = sum(len(part.exam.items) for part in in_round) / len(exam.items)
+                mine = self._model.budget.fit(partial(self._score, exam, advance, pace))
+            for part, predictions in zip(in_round, processes.gathered(mine), strict=False):
+                if predictions and processes.is_main():
+                    predictions.save(part.path)
+
+    def _score(self, exam: Exam, advance: Advance, pace: float) -> Predictions:
+        model = self._model
+        return score(
+            model.network, model.tokenizer, exam, model.budget.tokens, lambda done: advance(done * pace)
+        )
+
+    def _join(self, whole: _Part, parts: Sequence[_Part]) -> None:
+        remove_drafts(whole.path.parent)
+        joined = Predictions.joined([Predictions.load(part.path) for part in parts], whole.exam)
+        self._labelled(joined, whole.checkpoint, whole.path).save(whole.path)
+        remove(parts[0].path.parent)
 
     def _labelled(self, predictions: Predictions, checkpoint: Checkpoint, path: Path) -> Predictions:
         labels = {
             "model": self._model.name,
-            **self._labels,
-            "scheme": checkpoint.scheme,
-            "seed": checkpoint.seed,
+            **checkpoint.of.labels(),
             "step": checkpoint.step,
-            "precision": self._model.precision,
-            "revision": self._model.commit,
+            "precision": str(self._model.precision),
+            "weights": self._model.weights,
             "predictions": path.relative_to(self._run.path).as_posix(),
         }
         return replace(predictions, about={**labels, **predictions.about} | labels)

@@ -1,72 +1,138 @@
-"""The training of one run directory: what is planned, what is already there, and doing the rest."""
+"""The training of one model in one run directory: what is planned, what is there, and doing the rest."""
 
-import shutil
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 
+from alignment_lab import processes
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.data_gen.word_picking import training_groups
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import progress
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import Checkpoint, Run, Training
-from alignment_lab.tracking import Log
+from alignment_lab.runs import Checkpoint, Contender, Run, Training
+from alignment_lab.storage import remove, remove_drafts
+from alignment_lab.training.checkpoints import PROGRESS_FILE, StepLog
 from alignment_lab.training.plan import Job, plan_jobs
 from alignment_lab.training.reference import Reference
+from alignment_lab.variants import Variant
+
+
+def jobs_by_model(variants: Sequence[Variant], schemes: dict[str, Scheme], run: Run) -> list["Jobs"]:
+    models = dict.fromkeys(variant.recipe.model for variant in variants)
+    return [
+        Jobs(Model(model), [each for each in variants if each.recipe.model == model], schemes, run)
+        for model in models
+    ]
 
 
 class Jobs:
-    def __init__(self, recipe: Recipe, schemes: dict[str, Scheme], model: Model, run: Run) -> None:
-        """Tokenises every row and checks the run directory, but loads no weights and writes nothing."""
-        self._recipe, self._model, self._run = recipe, model, run
-        self._groups = {seed: training_groups(recipe.data, seed) for seed in recipe.seeds}
+    def __init__(
+        self, model: Model, variants: Sequence[Variant], schemes: dict[str, Scheme], run: Run
+    ) -> None:
+        """For variants of one model. Tokenises every row, but reads no weights and writes nothing."""
+        first = variants[0]
+        self.model = model
+        self.base = Contender(variant=first.of_model)
+        self.recipes: dict[Contender, Recipe] = {self.base: first.recipe}
         self.planned: list[Job] = []
-        self._references = {}
-        for seed, groups in self._groups.items():
-            jobs = plan_jobs(recipe, schemes, seed, groups, model.tokenizer, model.max_length)
-            self._references[seed] = Reference([job.rows for job in jobs if job.scheme.objective == "dpo"])
-            self.planned += jobs
+        self._run = run
+        self._settings = {
+            key: value for key, value in first.recipe.training_keys().items() if key not in first.values
+        }
+        self._groups = {seed: training_groups(first.recipe.data, seed) for seed in first.recipe.seeds}
+        for variant in variants:
+            for seed, groups in self._groups.items():
+                for job in plan_jobs(variant, schemes, seed, groups, model.tokenizer, model.max_length):
+                    if job.contender not in self.recipes:
+                        self.recipes[job.contender] = variant.recipe
+                        self.planned.append(job)
+        self._references = {
+            seed: Reference(
+                [job.rows for job in self.planned if (job.seed, job.scheme.objective) == (seed, "dpo")]
+            )
+            for seed in self._groups
+        }
 
-        self._settings = {"model (a digest of its weights and precision)": model.fingerprint}
-        self._settings |= recipe.training_keys()
-        self._finished = {(training.scheme, training.seed): training for training in run.trainings()}
-        for training in self._finished.values():
-            run.require_same("adapters", training.settings, self._settings)
-        for job in filter(self.is_finished, self.planned):
-            run.require_same(job.name, self._finished[job.name, job.seed].identity, job.identity())
+    def check_run(self, weights: bool = True) -> None:
+        """Refuse a run directory that holds adapters of other settings. `weights` reads a local model's."""
+        stored = self._run.trainings()
+        loaded = {"model weights": self.model.weights} if weights else {}
+        loaded["model precision"] = str(self.model.precision)
+        for contender, training in stored.items():
+            self._run.require_same("adapters", training.settings, self._settings)
+            if {
+                key: value for key, value in contender.variant.items() if key.startswith("model.")
+            } == self.base.variant:
+                self._run.require_same("adapters", training.identity, loaded)
+        for job in self.planned:
+            if job.contender in stored:
+                self._run.require_same(job.contender.name, stored[job.contender].identity, job.identity())
 
-    def is_finished(self, job: Job) -> bool:
-        return (job.name, job.seed) in self._finished
+    def finished(self) -> set[Contender]:
+        return {contender for contender, training in self._run.trainings().items() if training.steps}
 
-    def checkpoints(self, job: Job, label: str, log: Log) -> list[Checkpoint]:
-        """Train `job` unless that is done. The last checkpoint is the final one."""
-        training = self._finished.get((job.name, job.seed)) or self._train(job, label, log)
+    def checkpoints(self, job: Job, label: str, on_step: Callable[[StepLog], None]) -> list[Checkpoint]:
+        """Train `job` unless that is done, and tell `on_step` of every step. The last checkpoint is final.
+
+        The caller holds the run's lock for this job.
+        """
+        training = processes.on_main(lambda: self._stored(job))
+        if not (training and training.steps):
+            training = self._train(job, label, on_step, begun=bool(training))
+        processes.on_main(lambda: remove(self._run.adapters_folder(job.contender) / PROGRESS_FILE))
         for entry in training.log:
-            log("train", int(entry["step"]), entry)
-        return [Checkpoint(job.name, job.seed, step, self._folder(job, step)) for step in training.steps]
+            on_step(entry)
+        return [self._run.checkpoint(job.contender, step) for step in training.steps]
 
-    def _folder(self, job: Job, step: int) -> Path:
-        return self._run.adapter_folder(job.name, job.seed, step)
+    def _stored(self, job: Job) -> Training | None:
+        """Looked up anew, since another job may have worked on it meanwhile."""
+        self.check_run()
+        training, folder = self._run.trainings().get(job.contender), self._run.adapters_folder(job.contender)
+        if training:
+            remove_drafts(folder)
+        else:
+            remove(folder)
+        return training
 
-    def _train(self, job: Job, label: str, log: Log) -> Training:
+    def _train(self, job: Job, label: str, on_step: Callable[[StepLog], None], begun: bool) -> Training:
         from alignment_lab.training.trainers import train_job  # TRL takes seconds to import
 
-        examples = chain.from_iterable(self._groups[job.seed])
-        write_rows(job.scheme, examples, self._recipe.style, self._run.data_file(job.name, job.seed))
-        # Whatever lies there is from an attempt that did not finish.
-        shutil.rmtree(self._run.job_folder(job.name, job.seed), ignore_errors=True)
-        network = self._model.network
-        folder = partial(self._folder, job)
+        model, folder = self.model, self._run.adapters_folder(job.contender)
+        network, reference, shown = model.network, self._references[job.seed], 0
         with progress(f"{label}: training", job.train.max_steps, "steps") as advance:
 
-            def on_step(entry: dict[str, float]) -> None:
-                log("train", int(entry["step"]), entry)
-                advance(1)
+            def after_step(entry: StepLog) -> None:
+                nonlocal shown
+                if not (begun or shown):  # only now, so that a recipe that cannot train claims no directory
+                    processes.on_main(lambda: self._claim(job))
+                on_step(entry)
+                advance(entry["step"] - shown)
+                shown = int(entry["step"])
 
-            reference = self._references[job.seed]
-            steps, entries = train_job(network, self._model.tokenizer, job, reference, folder, on_step)
-        training = Training(job.name, job.seed, steps, self._settings, job.identity(), entries)
-        self._run.record(training)
-        return training
+            reached = train_job(network, model.tokenizer, job, reference, model.budget, folder, after_step)
+
+        def record() -> Training:
+            training = replace(self._record(job), steps=reached.steps, log=reached.log)
+            self._run.record_training(training)
+            return training
+
+        return processes.on_main(record)
+
+    def _claim(self, job: Job) -> None:
+        examples = chain.from_iterable(self._groups[job.seed])
+        with self._run.exclusively():
+            self.check_run()
+            write_rows(
+                job.scheme, examples, self.recipes[job.contender].style, self._run.data_file(job.contender)
+            )
+            self._run.record_training(self._record(job))
+
+    def _record(self, job: Job) -> Training:
+        identity = {
+            "model weights": self.model.weights,
+            "model precision": str(self.model.precision),
+            **job.identity(),
+        }
+        return Training(job.contender.scheme, job.seed, job.contender.variant, self._settings, identity)

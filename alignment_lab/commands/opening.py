@@ -1,27 +1,55 @@
-"""What `study` and `train` do first: read the recipe and choose the run directory. Imports no torch."""
+"""What the commands that take a recipe do first: read it, and choose the run directory. Imports no torch."""
 
+import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
+from alignment_lab import processes
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
-from alignment_lab.recipe import Overrides, Recipe, load_recipe
+from alignment_lab.recipe import Recipe
 from alignment_lab.runs import DEFAULT_ROOT, Run
+from alignment_lab.variants import Overrides, Variant, as_typed, as_written, load_variants
 
 
-def open_study(recipe: str | Path, overrides: Overrides, out: str | Path | None) -> tuple[Recipe, Run]:
-    settings = load_recipe(recipe, overrides)
-    return settings, Run(out or _default_folder(recipe, settings), "study")
+@dataclass(frozen=True)
+class Study:
+    variants: list[Variant]
+    run: Run
+    arguments: list[str]
+
+    @property
+    def recipe(self) -> Recipe:
+        """Good for every key that cannot be swept."""
+        return self.variants[0].recipe
+
+    def begin(self, command: str, *options: str) -> None:
+        self.run.begin(
+            shlex.join(["alignment-lab", command, *self.arguments, *options]), as_written(self.variants)
+        )
 
 
-def _default_folder(recipe: str | Path, settings: Recipe) -> Path:
+def open_study(recipe: str | Path, overrides: Overrides, out: str | Path | None) -> Study:
+    variants = load_variants(recipe, overrides)
+    processes.join(variants[0].recipe.model.device)
+    run = Run(out or _default_folder(recipe, variants), "study")
+    return Study(variants, run, [str(recipe), *as_typed(overrides)])
+
+
+def _default_folder(recipe: str | Path, variants: list[Variant]) -> Path:
     """runs/<recipe>, with a suffix if overrides change what is trained, so that variants lie side by side."""
     name = Path(recipe).stem
     try:
-        unchanged = _trained(load_recipe(recipe)) == _trained(settings)
+        unchanged = _trained(load_variants(recipe)) == _trained(variants)
     except LabError:  # a recipe may need overrides to be complete
         unchanged = False
-    return DEFAULT_ROOT / (name if unchanged else f"{name}-{digest(_trained(settings))[:6]}")
+    return DEFAULT_ROOT / (name if unchanged else f"{name}-{digest(_trained(variants))[:6]}")
 
 
-def _trained(settings: Recipe) -> list[object]:
-    return [settings.model.name, settings.model.revision, settings.model.precision, settings.training_keys()]
+def _trained(variants: list[Variant]) -> list[object]:
+    """A swept key counts without its values, so that adding one extends the same study."""
+    recipe = variants[0].recipe
+    model = {f"model.{key}": getattr(recipe.model, key) for key in ("name", "revision", "precision")}
+    return [
+        (key, key in variants[0].values or [value]) for key, value in (model | recipe.training_keys()).items()
+    ]

@@ -10,7 +10,7 @@ from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.word_picking import training_groups
 from alignment_lab.errors import LabError
 from alignment_lab.models.files import load_tokenizer
-from alignment_lab.recipe import Overrides, load_recipe
+from alignment_lab.variants import Overrides, load_recipe
 
 
 @dataclass(frozen=True)

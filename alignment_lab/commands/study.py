@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from alignment_lab import processes
 from alignment_lab.commands.opening import open_study
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.eval.assignments import load_assignments
-from alignment_lab.progress import say
-from alignment_lab.recipe import Overrides
+from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.report.results import Results, publish
 from alignment_lab.tracking import Tracker
+from alignment_lab.variants import Overrides
 
 
 def study(
@@ -18,18 +18,25 @@ def study(
 
     With `train=False`, score the base model and only the schemes that are already trained.
     """
-    settings, run = open_study(recipe, overrides, out)
+    opened = open_study(recipe, overrides, out)
+    settings = opened.recipe
     schemes = load_schemes(settings.schemes)
-    assignments = load_assignments(settings.eval, settings.base_settings(), settings.data)
-    tracker = Tracker(settings, run)
+    tasks = load_tasks(settings.eval, settings.data)
+    assignments = assign_all(tasks, settings.base_settings(), settings.eval, settings.data)
+    tracker = Tracker(settings.wandb, opened.run)
 
     # Only now, so that a mistake in the recipe or its data is reported before torch has loaded.
-    from alignment_lab.commands.comparisons import compare_models, compare_schemes
+    from alignment_lab.commands.contests import score_models, score_schemes
 
     if settings.models:
-        rows = compare_models(settings, assignments, run, tracker)
+        entries = score_models(opened, assignments, tracker)
     else:
-        rows = compare_schemes(settings, schemes, assignments, run, tracker, train)
-    if command := tracker.sync_command():
-        say(f"wandb ran offline. To upload: {command}")
-    return publish(rows, run.path)
+        entries = score_schemes(opened, schemes, assignments, tracker, train)
+
+    def finish() -> Results:
+        with opened.run.exclusively():
+            results = publish(entries, opened.run)
+            tracker.summarize(results)
+        return results
+
+    return processes.on_main(finish)

@@ -2,35 +2,40 @@
 
 from pathlib import Path
 
+from alignment_lab import processes
 from alignment_lab.commands.opening import open_study
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
-from alignment_lab.recipe import Overrides
 from alignment_lab.runs import Checkpoint
 from alignment_lab.tracking import Tracker
+from alignment_lab.variants import Overrides
 
 
 def train(
     recipe: str | Path, overrides: Overrides = (), *, scheme: str | Path, out: str | Path | None = None
 ) -> list[Checkpoint]:
-    """Train one scheme, shipped or the user's own, with each of the recipe's seeds.
+    """Train one scheme, shipped or the user's own, with each of the recipe's seeds and variants.
 
-    Returns the checkpoints by seed and step. A later `study` with the same `out` uses them.
+    Returns the checkpoints, each job's in order of step. A later `study` with the same `out` uses them.
     """
-    settings, run = open_study(recipe, overrides, out)
-    if settings.models:
+    study = open_study(recipe, overrides, out)
+    if study.recipe.models:
         raise LabError(f"{recipe} compares models and trains none. Choose a recipe that sets model.name.")
-    listed = [entry for entry in settings.schemes if Path(entry).stem == str(scheme)]
+    listed = [entry for entry in study.recipe.schemes if Path(entry).stem == str(scheme)]
     schemes = load_schemes(listed or [str(scheme)])
-    tracker = Tracker(settings, run)
+    tracker = Tracker(study.recipe.wandb, study.run)
 
-    from alignment_lab.commands.jobs import Jobs
-    from alignment_lab.models.loading import Model
+    from alignment_lab.commands.jobs import jobs_by_model
 
-    jobs = Jobs(settings, schemes, Model(settings.model), run)
-    run.begin(settings)
+    all_jobs = jobs_by_model(study.variants, schemes, study.run)
+    for jobs in all_jobs:
+        processes.on_main(jobs.check_run)
+    study.begin("train", "--scheme", str(scheme))
     checkpoints = []
-    for job in jobs.planned:
-        with tracker.track(job.label, {"scheme": job.name, "seed": job.seed}) as log:
-            checkpoints += jobs.checkpoints(job, job.label, log)
+    for jobs in all_jobs:
+        for job in jobs.planned:
+            config = jobs.recipes[job.contender].model_dump(mode="json")
+            with study.run.exclusively(job.contender), tracker.track(job.contender, config) as tracked:
+                checkpoints += jobs.checkpoints(job, job.label, tracked.training_step)
+        jobs.model.release()
     return checkpoints

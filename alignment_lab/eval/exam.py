@@ -41,6 +41,11 @@ class Exam:
         items = tuple(item for item in self.items if item.question.id in ids)
         return replace(self, items=items, skipped=tuple(name for name in self.skipped if name in ids))
 
+    def parts(self, size: int) -> list["Exam"]:
+        """Pieces that can be scored apart. A subject stays together, since its prompts share a prefix."""
+        items = sorted(self.items, key=lambda item: item.question.subject)
+        return [replace(self, items=tuple(items[at : at + size])) for at in range(0, len(items), size)]
+
     @cached_property
     def fingerprint(self) -> str:
         questions = [item.question for item in self.items]
@@ -53,20 +58,22 @@ class Exam:
 
 def prepare_exam(assignment: Assignment, tokenizer: Any, max_length: int) -> Exam:
     """Where a prompt is too long, its last demonstrations are dropped whole. Nothing is ever cut."""
-    task, setting, shown = assignment.task, assignment.setting, assignment.shown
+    task, setting, shown = assignment.task, assignment.setting, assignment.shown_before
     answers = answer_tokens(tokenizer, setting.format, setting.style)
     items: dict[str, Item] = {}
     waiting = list(task.questions)
     for shots in range(setting.shots, -1, -1):
         for start in range(0, len(waiting), _ENCODE_BATCH):
             batch = waiting[start : start + _ENCODE_BATCH]
-            turns = [conversation(q, shown[q.subject][:shots], setting.format, task.topic) for q in batch]
+            turns = [conversation(q, shown(q)[:shots], setting.format, task.topic) for q in batch]
             texts = [render(turn, setting.style, tokenizer) for turn in turns]
             for question, text, ids in zip(
                 batch, texts, _prompt_ids(texts, setting, answers, tokenizer), strict=True
             ):
                 if len(ids) + max(map(len, answers.paths[: len(question.options)])) - 1 <= max_length:
-                    items[question.id] = Item(question, text.rstrip(" "), ids, shots)
+                    items[question.id] = Item(
+                        question, text.rstrip(" "), ids, min(shots, len(shown(question)))
+                    )
         waiting = [question for question in waiting if question.id not in items]
     if not items:
         raise LabError(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,10 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from alignment_lab.errors import LabError
-from alignment_lab.eval.exam import Exam
 from alignment_lab.storage import replacing
+
+if TYPE_CHECKING:
+    from alignment_lab.eval.exam import Exam
 
 FORMAT_VERSION = 1
 _METADATA_KEY = b"alignment_lab"
@@ -31,7 +33,7 @@ class Predictions:
     @classmethod
     def of(
         cls,
-        exam: Exam,
+        exam: "Exam",
         letter_logprobs: NDArray[np.float64],
         format_logprob: NDArray[np.float64] | None,
         instead_of_identifier: Sequence[str | None],
@@ -63,6 +65,13 @@ class Predictions:
         return cls(pa.table(columns), about)
 
     @classmethod
+    def joined(cls, parts: Sequence["Predictions"], exam: "Exam") -> "Predictions":
+        """The parts of `exam` as one, in its order."""
+        table = pa.concat_tables(part.table for part in parts)
+        ids = pa.array([item.question.id for item in exam.items])
+        return cls(table.take(pc.index_in(ids, table["id"].combine_chunks())), parts[0].about)
+
+    @classmethod
     def load(cls, path: str | Path) -> "Predictions":
         try:
             table = pq.ParquetFile(path).read()
@@ -91,6 +100,14 @@ class Predictions:
         padded = np.full((len(counts), counts.max()), -np.inf)
         padded[np.arange(counts.max()) < counts[:, None]] = pc.list_flatten(column).to_numpy()
         return padded
+
+    @property
+    def ids(self) -> list[str]:
+        return self.table["id"].to_pylist()
+
+    @cached_property
+    def subjects(self) -> NDArray[np.str_]:
+        return np.array(self.table["subject"].to_pylist())
 
     @property
     def answers(self) -> NDArray[np.int64]:

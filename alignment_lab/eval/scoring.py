@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from alignment_lab.errors import LabError
 from alignment_lab.eval.exam import Exam
 from alignment_lab.eval.predictions import Predictions
+from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.forward import next_token_logits
 from alignment_lab.models.prefix_tree import Ints
 from alignment_lab.questions.tokens import AnswerTokens, Ids
@@ -35,7 +36,11 @@ class _Reading:
 
 
 def score(
-    network: PreTrainedModel, tokenizer: Any, exam: Exam, advance: Callable[[float], object] = lambda _: None
+    network: PreTrainedModel,
+    tokenizer: Any,
+    exam: Exam,
+    budget: int = TokenBudget.tokens,
+    advance: Callable[[float], object] = lambda _: None,
 ) -> Predictions:
     """One pass gives the identifier and every letter. `advance` is told how many questions are done."""
     by_count = defaultdict(list)
@@ -51,7 +56,7 @@ def score(
             contexts += [np.concatenate([exam.items[i].ids, tail]) for i in members]
     watched = sorted({token for path in exam.answers.paths[: max(by_count)] for token in path})
     share = len(exam.items) / len(contexts)
-    reading = _read(network, contexts, watched, exam.answers, lambda done: advance(done * share))
+    reading = _read(network, budget, contexts, watched, exam.answers, lambda done: advance(done * share))
 
     letters = np.full((len(exam.items), max(by_count)), -np.inf)
     identifier = np.zeros(len(exam.items))
@@ -76,6 +81,7 @@ def score(
 @torch.no_grad()
 def _read(
     network: PreTrainedModel,
+    budget: int,
     contexts: Sequence[Ints],
     watched: list[int],
     answers: AnswerTokens,
@@ -84,7 +90,7 @@ def _read(
     values = np.empty((len(contexts), len(watched)))
     pooled = np.empty(len(contexts))
     top = np.empty(len(contexts), dtype=int)
-    for indices, logits in next_token_logits(network, contexts):
+    for indices, logits in next_token_logits(network, contexts, budget):
         logprobs = logits.log_softmax(dim=-1)
         values[indices] = logprobs[:, watched].cpu().numpy()
         pooled[indices] = logprobs[:, list(answers.identifier_tokens)].logsumexp(dim=-1).cpu().numpy()

@@ -14,20 +14,26 @@ _RIVALS_SHOWN = 5
 
 def summarize(predictions: Predictions) -> Row:
     """What was scored, its metrics with intervals, and the metrics of each subject."""
-    about, table = predictions.about, predictions.table
-    row = {key: value for key, value in about.items() if key != "skipped"}
+    row = identity(predictions)
     row |= measure(predictions.letter_logprobs, predictions.answers, predictions.format_logprob)
-    row["n_skipped"] = len(about["skipped"])
-    row["n_fewer_shots"] = int((table["shots_used"].to_numpy() < about["shots"]).sum())
-    for column in ("instead_of_identifier", "instead_of_letter"):
-        wanted = Counter(table[column].drop_null().to_pylist()).most_common(_RIVALS_SHOWN)
-        row[column] = {token: count / len(table) for token, count in wanted}
-    names, subject_of = np.unique(table["subject"].to_pylist(), return_inverse=True)
+    names, subject_of = np.unique(predictions.subjects, return_inverse=True)
     row["subjects"] = {
         name: point_figures(predictions, subject_of == index)
         for index, name in enumerate(names.tolist())
         if len(names) > 1
     }
+    return row
+
+
+def identity(predictions: Predictions) -> Row:
+    """What was scored and what could not be, and which tokens the model wanted in place of an answer."""
+    about, table = predictions.about, predictions.table
+    row = {key: value for key, value in about.items() if key != "skipped"}
+    row["n_skipped"] = len(about["skipped"])
+    row["n_fewer_shots"] = int((table["shots_used"].to_numpy() < about["shots"]).sum())
+    for column in ("instead_of_identifier", "instead_of_letter"):
+        wanted = Counter(table[column].drop_null().to_pylist()).most_common(_RIVALS_SHOWN)
+        row[column] = {token: count / len(table) for token, count in wanted}
     return row
 
 

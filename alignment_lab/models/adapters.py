@@ -7,10 +7,12 @@ from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
+from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest_files
+from alignment_lab.models.files import explained
 from alignment_lab.recipe import LoraSettings
 
 
@@ -33,13 +35,18 @@ def new_adapter(network: PreTrainedModel, lora: LoraSettings) -> Iterator[PeftMo
 
 
 @contextmanager
-def saved_adapter(network: PreTrainedModel, folder: Path) -> Iterator[None]:
-    """`network` computes with the adapter in `folder`. It is never merged, which would change outputs."""
-    config = PeftConfig.from_pretrained(str(folder))
+def saved_adapter(network: PreTrainedModel, folder: Path | None) -> Iterator[None]:
+    """`network` computes with the adapter in `folder`, if any. Merging it in would change outputs."""
+    if folder is None:
+        yield
+        return
+    with explained(str(folder)):
+        config = PeftConfig.from_pretrained(str(folder))
     require_plain_lora(config, str(folder))
     config.inference_mode = True
     with _attached(network, config, str(folder)) as adapted:
-        weights = load_peft_weights(str(folder), device="cpu")
+        with explained(str(folder)):
+            weights = load_peft_weights(str(folder), device="cpu")
         _check_fit(adapted, weights, folder)
         set_peft_model_state_dict(adapted, weights)
         adapted.eval()
@@ -54,7 +61,10 @@ def require_plain_lora(config: PeftConfig, source: str) -> None:
 
 def save_adapter(adapted: PeftModel, folder: Path) -> None:
     # Left on "auto", PEFT asks the hub whether the vocabulary was resized.
-    adapted.save_pretrained(str(folder), save_embedding_layers=False)
+    try:
+        adapted.save_pretrained(str(folder), save_embedding_layers=False)
+    except SafetensorError as error:  # its word for a full disk
+        raise OSError(str(error)) from error
 
 
 @contextmanager

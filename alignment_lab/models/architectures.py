@@ -49,8 +49,11 @@ def fixed_rope_length(config: Any) -> int:
     return context_window(config) if rope.get("rope_type") == "dynamic" else UNLIMITED
 
 
-def sharing_length(config: Any) -> int:
+def sharing_length(model: Any) -> int:
     """The longest context for which a tree mask gives the plain forward pass's result, 0 if none does."""
+    config = model.config
+    if not type(model).__module__.startswith("transformers."):  # other code may borrow a family's name
+        return 0
     if config.model_type not in SHARING_FAMILIES or config._attn_implementation not in ("sdpa", "eager"):
         return 0
     # A mask of our own takes the place of the sliding one, which is harmless only inside the window.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from huggingface_hub import hf_hub_download
@@ -24,10 +25,12 @@ def locate(name: str, revision: str | None) -> tuple[str, str | None]:
         return name, Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
 
 
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
+def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
     source, commit = locate(name, revision)
     with explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(source, revision=commit, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, revision=commit, trust_remote_code=trust_remote_code
+        )
     # Given no vocabulary file, transformers builds a tokenizer that knows its special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise LabError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
@@ -39,7 +42,7 @@ def explained(name: str) -> Iterator[None]:
     """Turn the libraries' failures to fetch or read `name` into advice."""
     try:
         yield
-    except (OSError, ValueError, HfHubHTTPError, SafetensorError) as error:
+    except (OSError, ValueError, HfHubHTTPError, SafetensorError, UnpicklingError) as error:
         if any(isinstance(cause, GatedRepoError) for cause in (error, error.__cause__)):
             raise LabError(
                 f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run "
@@ -58,5 +61,5 @@ def explained(name: str) -> Iterator[None]:
         reason = str(error).strip().partition("\n")[0]
         raise LabError(
             f"{name} cannot be loaded: {reason}\nIt must be a causal language model that transformers "
-            "knows, saved with its tokenizer. Code from a model's repository is never run."
+            "knows, saved with its tokenizer. Its own code is run only with trust_remote_code."
         ) from error

@@ -15,22 +15,20 @@ from alignment_lab.models.prefix_tree import Ints, PrefixTree
 
 # Longer rows multiply matrices more efficiently, but attention within a row costs the square of its length.
 CPU_ROW_TOKENS = 384
-ACCELERATOR_ROW_TOKENS = 2048
 
 Chunk = tuple[Ints, Tensor]
 """Indices of C contexts, and the (C, V) fp32 logits that follow them."""
 
 
-def next_token_logits(
-    model: PreTrainedModel, contexts: Sequence[Ints], row_tokens: int | None = None
-) -> Iterator[Chunk]:
+def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Yield every context once, in any order, with the logits that a plain forward pass ends on.
 
-    Gradients flow if they are enabled. The contexts share one dtype and none is empty.
+    At most `budget` tokens go through at a time, unless one plain row is longer. Gradients flow if
+    they are enabled. The contexts share one dtype and none is empty.
     """
-    row_tokens = row_tokens or (CPU_ROW_TOKENS if model.device.type == "cpu" else ACCELERATOR_ROW_TOKENS)
+    row_tokens = min(budget, CPU_ROW_TOKENS) if model.device.type == "cpu" else budget
     lengths = np.array([len(context) for context in contexts])
-    shared = lengths <= sharing_length(model.config)
+    shared = lengths <= sharing_length(model)
     rescaled = lengths > fixed_rope_length(model.config)
     for run, chosen in ((_tree_rows, shared), (_plain_rows, ~shared & ~rescaled), (_plain_rows, rescaled)):
         members = np.flatnonzero(chosen)

@@ -13,94 +13,91 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.logging import set_tqdm_hook
 
+from alignment_lab import processes
 from alignment_lab.errors import LabError
-from alignment_lab.hashing import digest, digest_files
+from alignment_lab.hashing import digest_files
 from alignment_lab.models.architectures import context_window
+from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.files import explained, load_tokenizer, locate
+from alignment_lab.models.precision import Precision, choose_device, device_map
 from alignment_lab.recipe import ModelSettings
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_DEFINING_SUFFIXES = (".safetensors", ".bin", ".py")
 
 
 class Model:
     """A causal language model on the hub or in a folder."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        self.name = settings.name
-        self.device = _choose_device(settings.device)
-        self.precision = (
-            _choose_precision(self.device) if settings.precision == "auto" else settings.precision
-        )
+        self.settings, self.name = settings, settings.name
+        self.device = choose_device(settings.device)
+        self.precision = Precision.choose(settings.precision, self.device)
+        self.budget = TokenBudget(settings.token_budget)
+        self._trusted = settings.trust_remote_code
         self._source, self.commit = locate(self.name, settings.revision)
         self.config = self._load(AutoConfig)
         if self.config.is_encoder_decoder:
             raise LabError(f"{self.name} is an encoder-decoder model. Choose a causal language model.")
-        self.tokenizer = load_tokenizer(self._source, self.commit)
+        self.tokenizer = load_tokenizer(self._source, self.commit, self._trusted)
         self.max_length = min(context_window(self.config), settings.max_length or context_window(self.config))
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Changes with the weights, their configuration or their precision."""
+    def weights(self) -> str:
+        """The hub's commit, or a digest of the folder's weights and configuration."""
         if self.commit:
-            return digest(self.commit, self.precision)
+            return self.commit
         folder = Path(self._source)
-        files = [path for path in folder.iterdir() if path.suffix in WEIGHT_SUFFIXES]
-        return digest(digest_files([*files, folder / "config.json"]), self.precision)
+        files = [path for path in folder.iterdir() if path.suffix in _DEFINING_SUFFIXES]
+        return digest_files([*files, folder / "config.json"])
 
     @cached_property
     def network(self) -> PreTrainedModel:
         """The weights, loaded on first use and only once."""
+        options = {"device_map": device_map(self.device), **self.precision.loading_options()}
         # Loading a repository of .bin files would otherwise ask the hub to convert it, in a public PR.
         with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"), _transient_bars():
-            network, report = self._load(
-                AutoModelForCausalLM,
-                dtype=DTYPES[self.precision],
-                device_map="auto" if self.device == "split" else self.device,
-                output_loading_info=True,
-            )
+            try:
+                network, report = self._load(AutoModelForCausalLM, output_loading_info=True, **options)
+            except torch.OutOfMemoryError as error:
+                raise LabError(
+                    f"{self.name} does not fit on the device in {self.precision}. Free it, or use the "
+                    "precision nf4 or int8, or the device 'split' to spread the model over several GPUs."
+                ) from error
         if missing := sorted(report["missing_keys"]):
             raise LabError(
                 f"{self.name} lacks {len(missing)} of a causal language model's weights, such as "
                 f"{missing[0]}, and they would be random. Use a complete checkpoint."
             )
+        for module in network.modules():
+            # On such CPUs bitsandbytes repacks 4-bit weights while scoring, and gradients are wrong after it.
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
         return network.eval().requires_grad_(False)
+
+    def skeleton(self) -> PreTrainedModel:
+        """The network's shapes, with no weights behind them."""
+        with explained(self.name), torch.device("meta"):
+            return AutoModelForCausalLM.from_config(self.config, trust_remote_code=self._trusted)
 
     def release(self) -> None:
         """Free the weights' memory for the next model."""
-        vars(self).pop("network", None)
-        gc.collect()
-        torch.cuda.empty_cache()
+        if vars(self).pop("network", None) is not None:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _load(self, loader: Any, **options: Any) -> Any:
         with explained(self.name):
             return loader.from_pretrained(
-                self._source, revision=self.commit, trust_remote_code=False, **options
+                self._source, revision=self.commit, trust_remote_code=self._trusted, **options
             )
 
 
 @contextmanager
 def _transient_bars() -> Iterator[None]:
     """Show transformers' loading bar only on a terminal, and only while it runs."""
-    quiet = {"leave": False, "disable": None}
+    quiet = {"leave": False, "disable": None if processes.is_main() else True}
     previous = set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | quiet))
     try:
         yield
     finally:
         set_tqdm_hook(previous)
-
-
-def _choose_device(wanted: str) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if wanted == "auto":
-        return next(name for name, available in present.items() if available)
-    if not present["cuda" if wanted == "split" else wanted]:
-        raise LabError(f"The device '{wanted}' was asked for, but torch finds none. Use 'auto' or 'cpu'.")
-    return wanted
-
-
-def _choose_precision(device: str) -> str:
-    """Whatever the checkpoint holds, a CPU gets fp32: most lack bf16 units and are many times slower."""
-    if device not in ("cuda", "split"):
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

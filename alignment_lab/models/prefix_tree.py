@@ -65,6 +65,10 @@ class PrefixTree:
                 columns=self.last_node[ending] - nodes[0],
             )
 
+    def groups(self, tokens: int) -> list[Ints]:
+        """The contexts in groups that each add about `tokens` nodes at most. One group if all fit."""
+        return np.split(self.order, np.flatnonzero(np.diff(self.last_node // tokens)) + 1)
+
     def branches(self) -> list[Ints]:
         """The contexts in groups, each of which one plain row serves: its last member holds the others."""
         return np.split(self.order, np.flatnonzero(self.is_leaf)[:-1] + 1)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 from alignment_lab.questions.prompts import Format, Style
 from alignment_lab.questions.question import Question, Task
@@ -54,6 +54,10 @@ class Assignment:
     shown: dict[str, tuple[Question, ...]]
     population: Task | None = None
     """What `task` is a sample of."""
+    shown_by: Literal["subject", "id"] = "subject"
+
+    def shown_before(self, question: Question) -> tuple[Question, ...]:
+        return self.shown[getattr(question, self.shown_by)]
 
 
 def assign(

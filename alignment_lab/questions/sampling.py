@@ -2,7 +2,7 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -75,6 +75,27 @@ def demonstrations(task: Task, shots: int, draw: int, seed: int) -> dict[str, tu
     return chosen
 
 
+def pooled(task: Task) -> Task:
+    """The task as one subject, so that a single set of demonstrations serves all its questions."""
+    subjects = {question.subject for question in task.questions}
+    return replace(
+        task,
+        questions=tuple(replace(question, subject="") for question in task.questions),
+        ordered=task.ordered and len(subjects) == 1,
+        topic=(min(subjects).replace("_", " ") if len(subjects) == 1 else "") or task.topic,
+    )
+
+
+def without(questions: Sequence[Question], others: Iterable[Question]) -> list[Question]:
+    """`questions` less those that are among `others`. Answers are not consulted, as some may be unknown."""
+
+    def wording(question: Question) -> tuple[str, frozenset[str]]:
+        return _folded(question.text), frozenset(map(_folded, question.options))
+
+    taken = set(map(wording, others))
+    return [question for question in questions if wording(question) not in taken]
+
+
 def _draw(pool: list[Question], shots: int, draw: int, seed: int, ordered: bool) -> tuple[Question, ...]:
     if ordered and draw < len(pool) // shots:
         return tuple(pool[draw * shots : (draw + 1) * shots])
@@ -89,9 +110,11 @@ def _draw(pool: list[Question], shots: int, draw: int, seed: int, ordered: bool)
 
 def _content(question: Question) -> tuple[str, ...]:
     """What makes two rows the same question, whatever the order of their options."""
-    return tuple(
-        " ".join(text.casefold().split()) for text in (question.text, question.options[question.answer])
-    )
+    return _folded(question.text), _folded(question.options[question.answer])
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
 
 
 def _grouped(questions: Sequence[Question], key: Callable[[Question], K]) -> dict[K, list[Question]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import sqrt
 
+from alignment_lab.eval.summary import Row
 from alignment_lab.report.layout import Block, Line
 
 COLLAPSED_MASS = 0.5
@@ -22,7 +23,7 @@ def study_cautions(blocks: Sequence[Block]) -> list[str]:
     if not steps or not any(line.is_base for line in blocks[0].lines):
         return []
     reasons = []
-    if all(_at_chance(line) for block in blocks if (line := _zero_shot_base(block))):
+    if all(at_chance(line.first) for block in blocks if (line := _zero_shot_base(block))):
         reasons.append("the base model is at chance level")
     if len(steps) > 1:
         reasons.append("the schemes stopped at unequal steps")
@@ -39,7 +40,7 @@ def _difficulty(block: Block) -> Iterator[str]:
     if base is None:
         return
     accuracy, is_synthetic = base.first["accuracy"], base.first["task"] == "word_picking"
-    if _at_chance(base):
+    if at_chance(base.first):
         consequence = (
             "Choice and Mixed schemes must first teach it the task" if is_synthetic else "it is guessing"
         )
@@ -73,7 +74,7 @@ def _zero_shot_base(block: Block) -> Line | None:
     return next((line for line in block.lines if line.is_base and not line.first["shots"]), None)
 
 
-def _at_chance(line: Line) -> bool:
+def at_chance(row: Row) -> bool:
     """Not above chance by a one-sided test at 1%."""
-    accuracy, chance, n = (line.first[key] for key in ("accuracy", "chance", "n"))
+    accuracy, chance, n = (row[key] for key in ("accuracy", "chance", "n"))
     return accuracy <= chance + 2.33 * sqrt(chance * (1 - chance) / n)

@@ -7,6 +7,7 @@ from statistics import mean, stdev
 
 from alignment_lab.data_gen.schemes import BASE
 from alignment_lab.eval.summary import Row
+from alignment_lab.runs import Contender
 
 HEADINGS = {
     "accuracy": "accuracy",
@@ -30,11 +31,8 @@ class Line:
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.first['family']} {self.first['stage']}"
-            if "family" in self.first
-            else self.first["scheme"]
-        )
+        row = self.first
+        return Contender(row["scheme"], None, row["variant"], row.get("family"), row.get("stage")).name
 
     @property
     def label(self) -> str:
@@ -43,7 +41,7 @@ class Line:
 
     @property
     def is_base(self) -> bool:
-        return self.name == BASE
+        return self.first["scheme"] == BASE and "family" not in self.first
 
     @property
     def steps(self) -> str:

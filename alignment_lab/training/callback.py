@@ -1,20 +1,18 @@
 """Calibration measured during a user's own Trainer or TRL run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl
 
 from alignment_lab.errors import LabError
-from alignment_lab.eval.assignments import load_assignments
 from alignment_lab.eval.exam import prepare_exam
+from alignment_lab.eval.options import TaskOptions, listed
 from alignment_lab.eval.scoring import score
 from alignment_lab.eval.summary import point_figures
 from alignment_lab.models.adapters import require_plain_lora
 from alignment_lab.models.architectures import context_window
-from alignment_lab.questions.protocol import Setting
-from alignment_lab.recipe import DataSettings, EvalSettings
 from alignment_lab.settings import validate
 
 _LOGGED = ("accuracy", "confidence", "ece", "ece_floor_95", "ece_normalized", "letter_mass", "format_prob")
@@ -24,7 +22,8 @@ class CalibrationCallback(TrainerCallback):
     """Logs `eval_<task>_<metric>` wherever the trainer logs: before training, every `every` steps, and at
     the end. It draws no random number and leaves the model as it found it, so training is unchanged.
 
-    The other options are those of `evaluate`. The trainer needs its tokenizer as `processing_class`.
+    `options` choose the questions and prompts, as in `evaluate`.
+    The trainer needs its tokenizer as `processing_class`.
     """
 
     def __init__(
@@ -34,12 +33,7 @@ class CalibrationCallback(TrainerCallback):
         *,
         every: int = 100,
         limit: int | None = 500,
-        data: str | Path | None = None,
-        shots: int = 0,
-        format: str = "paren",
-        style: str = "plain",
-        columns: Mapping[str, str] | None = None,
-        answer_base: int | None = None,
+        **options: Any,
     ) -> None:
         if every < 1:
             raise LabError(f"CalibrationCallback: every is {every}. Give a number of steps from 1.")
@@ -47,20 +41,19 @@ class CalibrationCallback(TrainerCallback):
             raise LabError(
                 "CalibrationCallback needs a tokenizer. Give it to the trainer as processing_class."
             )
-        options: dict[str, object] = {
-            "tasks": [task] if isinstance(task, str) else task,
-            "data": data or {},
-            "limit": limit,
-        }
-        protocol = {"base_shots": [shots], "formats": [format], "styles": [style]}
-        wanted = validate(EvalSettings, {**options, **protocol}, "CalibrationCallback")
-        setting = Setting(wanted.base_shots[0], wanted.formats[0], (wanted.styles or ["plain"])[0])
+        wanted = validate(
+            TaskOptions, {"task": listed(task), "limit": limit, **options}, "CalibrationCallback"
+        )
+        if len(wanted.settings()) > 1:
+            raise LabError(
+                "CalibrationCallback logs one setting. Give one value each for shots, format and style."
+            )
         self._trainer, self._every = trainer, every
         self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         window = context_window(self._network().config)
         self._exams = [
             prepare_exam(assignment, self._tokenizer, window)
-            for assignment in load_assignments(wanted, [setting], DataSettings(), columns, answer_base)
+            for assignment in wanted.assignments(wanted.tasks())
         ]
         self._last_step: int | None = None
 

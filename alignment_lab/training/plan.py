@@ -2,22 +2,25 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from alignment_lab import processes
 from alignment_lab.data_gen.masking import TokenRow, token_rows
 from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.data_gen.word_picking import Example
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
-from alignment_lab.recipe import LoraSettings, Recipe, TrainSettings
+from alignment_lab.recipe import LoraSettings, TrainSettings
+from alignment_lab.runs import Contender
+from alignment_lab.variants import Variant
 
 
 @dataclass(frozen=True)
 class Job:
     """One scheme with one seed."""
 
-    name: str
+    contender: Contender
     scheme: Scheme
     seed: int
     rows: list[TokenRow]
@@ -27,7 +30,12 @@ class Job:
 
     @property
     def label(self) -> str:
-        return f"{self.name} seed {self.seed}"
+        return self.contender.label
+
+    def after(self, steps: int) -> "Job":
+        """What is left to do."""
+        train = self.train.model_copy(update={"max_steps": self.train.max_steps - steps})
+        return replace(self, rows=self.rows[steps * train.batch_size :], train=train)
 
     def identity(self) -> dict[str, Any]:
         """What a stored adapter must match besides the recipe's keys: the content of the files it names."""
@@ -35,24 +43,31 @@ class Job:
 
 
 def plan_jobs(
-    recipe: Recipe,
+    variant: Variant,
     schemes: Mapping[str, Scheme],
     seed: int,
     groups: Sequence[list[Example]],
     tokenizer: Any,
     max_length: int,
 ) -> list[Job]:
-    jobs = []
+    recipe, jobs = variant.recipe, []
     for name, scheme in schemes.items():
         train = recipe.train.of(scheme.objective)
+        if train.batch_size % (parts := train.accumulation_steps * processes.count()):
+            raise LabError(
+                f"train.batch_size={train.batch_size} does not split over {processes.count()} processes "
+                f"and {train.accumulation_steps} accumulation steps. Make it a multiple of {parts}."
+            )
         examples = in_training_order(groups, train.max_steps * train.batch_size, seed)
         rows = token_rows(name, scheme, examples, tokenizer, recipe.style)
-        if (longest := max(map(_length, rows))) > max_length:
+        if (longest := max(len(ids) for row in rows for ids in sequences_of(row))) > max_length:
             raise LabError(
                 f"{name} has a training row of {longest} tokens, and the model reads {max_length}. "
                 "Lower data.options, or raise model.max_length."
             )
-        jobs.append(Job(name, scheme, seed, rows, train, recipe.lora))
+        jobs.append(
+            Job(Contender(name, seed, variant.of(scheme.objective)), scheme, seed, rows, train, recipe.lora)
+        )
     return jobs
 
 
@@ -65,7 +80,8 @@ def in_training_order(groups: Sequence[list[Example]], rows: int, seed: int) -> 
     return examples[:rows]
 
 
-def _length(row: TokenRow) -> int:
+def sequences_of(row: TokenRow) -> list[list[int]]:
+    """The whole sequences of a row: one for SFT, two for DPO."""
     if "input_ids" in row:
-        return len(row["input_ids"])
-    return len(row["prompt_ids"]) + max(len(row["chosen_ids"]), len(row["rejected_ids"]))
+        return [row["input_ids"]]
+    return [row["prompt_ids"] + row[side] for side in ("chosen_ids", "rejected_ids")]

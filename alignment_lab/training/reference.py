@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from alignment_lab.data_gen.masking import TokenRow
+from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.forward import next_token_logits
 from alignment_lab.models.prefix_tree import Ints
 
@@ -30,6 +31,7 @@ class Reference:
     def logprobs(
         self,
         network: PreTrainedModel,
+        budget: TokenBudget,
         untrained: Callable[[], AbstractContextManager[object]],
         contexts: Sequence[Ints],
         tokens: Ints,
@@ -38,11 +40,11 @@ class Reference:
         keys = [(context.tobytes(), token) for context, token in zip(contexts, tokens.tolist(), strict=True)]
         while self._reached < max(map(len, self._variants)) and any(key not in self._known for key in keys):
             with untrained():
-                self._compute_next_rows(network)
+                budget.fit(lambda: self._compute_next_rows(network, budget.tokens))
         return [self._known[key] for key in keys]
 
     @torch.no_grad()
-    def _compute_next_rows(self, network: PreTrainedModel) -> None:
+    def _compute_next_rows(self, network: PreTrainedModel, budget: int) -> None:
         wanted = {}
         for rows in self._variants:
             for row in rows[self._reached : self._reached + _ROWS_AHEAD]:
@@ -51,7 +53,7 @@ class Reference:
                     for length, token in enumerate(response, len(row["prompt_ids"])):
                         wanted[ids[:length].tobytes(), token] = ids[:length]
         keys = [key for key in wanted if key not in self._known]
-        for indices, logits in next_token_logits(network, [wanted[key] for key in keys]):
+        for indices, logits in next_token_logits(network, [wanted[key] for key in keys], budget):
             found = [keys[index] for index in indices]
             values = logits.log_softmax(dim=-1)[range(len(found)), [token for _, token in found]]
             self._known.update(zip(found, values.tolist(), strict=True))

@@ -6,19 +6,22 @@ Answering that call ourselves leaves the losses, the metrics and the loop to TRL
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from trl import DPOTrainer, SFTTrainer
 from trl.trainer.utils import FusedCausalLMOutput
 
 from alignment_lab.data_gen.masking import IGNORED
+from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.forward import next_token_logits
-from alignment_lab.models.prefix_tree import Ints
+from alignment_lab.models.prefix_tree import Ints, PrefixTree
 
 
 class _PreparedRows:
@@ -26,6 +29,8 @@ class _PreparedRows:
 
     args: Any
     optimizer: Any
+    steps_before = 0
+    """Taken by an earlier trainer, whose work this one resumes."""
 
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
@@ -35,8 +40,10 @@ class _PreparedRows:
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> LambdaLR:
         """Linear warm-up, then constant. The stock warm-up starts at 0 and wastes the first step."""
-        warmup = max(self.args.warmup_steps, 1)
-        self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda step: min((step + 1) / warmup, 1.0))
+        warmup, before = max(self.args.warmup_steps, 1), self.steps_before
+        self.lr_scheduler = LambdaLR(
+            optimizer or self.optimizer, lambda step: min((before + step + 1) / warmup, 1.0)
+        )
         return self.lr_scheduler
 
 
@@ -57,14 +64,16 @@ class DpoTrainer(_PreparedRows, DPOTrainer):
 
 
 @contextmanager
-def shared_prefixes(network: PreTrainedModel) -> Iterator[None]:
+def shared_prefixes(network: PreTrainedModel, budget: TokenBudget) -> Iterator[None]:
     """Enter once the trainer is built. Leaving also removes the wrapper that TRL put on `forward`."""
     wrapped = network.forward
 
     def forward(*args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
         if not fused_lm_head:
             return wrapped(*args, **inputs)
-        return _label_logprobs(network, inputs["input_ids"], inputs["labels"])
+        return budget.fit(
+            lambda: _label_logprobs(network, inputs["input_ids"], inputs["labels"], budget.tokens)
+        )
 
     network.forward = forward
     try:
@@ -75,23 +84,36 @@ def shared_prefixes(network: PreTrainedModel) -> Iterator[None]:
             network.forward = wrapped
 
 
-def _label_logprobs(network: PreTrainedModel, input_ids: Tensor, labels: Tensor) -> FusedCausalLMOutput:
+def _label_logprobs(
+    network: PreTrainedModel, input_ids: Tensor, labels: Tensor, budget: int
+) -> FusedCausalLMOutput:
     """The per-token fields of TRL's fused head, each (B, T - 1) and zero where there is no label."""
     places, contexts, targets = _labelled(input_ids, labels)
-    indices, chunks = zip(*next_token_logits(network, contexts), strict=True)
-    order = np.concatenate(indices)
-    logits = torch.cat(chunks)
-    wanted = torch.as_tensor(targets[order], device=logits.device)
+    groups = PrefixTree(contexts).groups(budget)
+    # Over budget, each group is computed again in the backward pass, so only one's activations are held.
+    run = _fields if len(groups) == 1 else partial(checkpoint, _fields, use_reentrant=False)
+    parts = [run(network, [contexts[i] for i in group], targets[group], budget) for group in groups]
+    ordered = places[np.concatenate(groups)]
+    fields = {name: _spread(torch.cat([part[name] for part in parts]), ordered, labels) for name in parts[0]}
+    return FusedCausalLMOutput(**fields, label_mask=labels[:, 1:] != IGNORED)
+
+
+def _fields(
+    network: PreTrainedModel, contexts: Sequence[Ints], targets: Ints, budget: int
+) -> dict[str, Tensor]:
+    indices, chunks = zip(*next_token_logits(network, contexts, budget), strict=True)
+    logits = torch.cat(chunks)[np.argsort(np.concatenate(indices))]
+    wanted = torch.as_tensor(targets, device=logits.device)
     logprobs = logits.log_softmax(dim=-1)
-    fields = {"log_probs": logprobs.gather(1, wanted[:, None])[:, 0]}
     with torch.no_grad():
         probs = logprobs.exp()
-        fields["entropy"] = -(probs * logprobs).sum(dim=-1)
-        fields["log_sum_sq_probs"] = probs.square().sum(dim=-1).log()
-        fields["mean_logits"] = logits.mean(dim=-1)
-        fields["is_top1"] = logits.argmax(dim=-1) == wanted
-    spread = {name: _spread(values, places[order], labels) for name, values in fields.items()}
-    return FusedCausalLMOutput(**spread, label_mask=labels[:, 1:] != IGNORED)
+        fields = {
+            "entropy": -(probs * logprobs).sum(dim=-1),
+            "log_sum_sq_probs": probs.square().sum(dim=-1).log(),
+            "mean_logits": logits.mean(dim=-1),
+            "is_top1": logits.argmax(dim=-1) == wanted,
+        }
+    return {"log_probs": logprobs.gather(1, wanted[:, None])[:, 0], **fields}
 
 
 def _labelled(input_ids: Tensor, labels: Tensor) -> tuple[Ints, list[Ints], Ints]:

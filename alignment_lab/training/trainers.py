@@ -1,6 +1,5 @@
 """Training one scheme with TRL, with each of its consequential defaults set on purpose."""
 
-import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,18 +9,17 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peft import PeftModel
-from transformers import PreTrainedModel, PrinterCallback, TrainerCallback, set_seed
+from transformers import PreTrainedModel, PrinterCallback, set_seed
 from trl import DPOConfig, SFTConfig
 
+from alignment_lab import processes
 from alignment_lab.errors import LabError
-from alignment_lab.models.adapters import new_adapter, save_adapter
-from alignment_lab.storage import replacing
+from alignment_lab.models.adapters import new_adapter
+from alignment_lab.models.budget import TokenBudget
+from alignment_lab.training.checkpoints import Checkpointer, Progress, StepLog
 from alignment_lab.training.plan import Job
 from alignment_lab.training.reference import Reference
 from alignment_lab.training.seam import DpoTrainer, SftTrainer, shared_prefixes
-
-StepLog = dict[str, float]
 
 
 def train_job(
@@ -29,19 +27,36 @@ def train_job(
     tokenizer: Any,
     job: Job,
     reference: Reference,
-    checkpoint_path: Callable[[int], Path],
+    budget: TokenBudget,
+    folder: Path,
     on_step: Callable[[StepLog], None],
-) -> tuple[list[int], list[StepLog]]:
-    """Returns the steps that were saved, and TRL's log of each step. `network` is left as it was."""
-    with trainer_for(network, tokenizer, job, reference) as trainer:
-        steps = _Steps(job, trainer.model, checkpoint_path, on_step)
-        trainer.add_callback(steps)
-        trainer.train()
-    return steps.saved, steps.logs
+) -> Progress:
+    """Train to the end from wherever `folder` says the job stands. `network` is left as it was."""
+
+    def attempt() -> Progress:
+        progress = processes.on_main(lambda: Progress.load(folder))
+        if not progress.finished:
+            with trainer_for(network, tokenizer, job.after(len(progress.log)), reference, budget) as trainer:
+                trainer.steps_before = len(progress.log)
+                trainer.add_callback(Checkpointer(trainer, job, progress, folder, on_step))
+                trainer.train()
+        return progress
+
+    if processes.count() == 1:
+        return budget.fit(attempt)
+    try:
+        return attempt()
+    except torch.OutOfMemoryError as error:  # the other processes are waiting for this one's gradients
+        raise LabError(
+            f"{job.label}: memory ran out in the backward pass. Run the same command with "
+            f"model.token_budget={budget.tokens // 2}, and it goes on from the last checkpoint."
+        ) from error
 
 
 @contextmanager
-def trainer_for(network: PreTrainedModel, tokenizer: Any, job: Job, reference: Reference) -> Iterator[Any]:
+def trainer_for(
+    network: PreTrainedModel, tokenizer: Any, job: Job, reference: Reference, budget: TokenBudget
+) -> Iterator[Any]:
     """TRL's trainer for `job`, on a new adapter and the shared-prefix forward."""
     set_seed(job.seed)
     _disable_dropout(network)
@@ -55,11 +70,11 @@ def trainer_for(network: PreTrainedModel, tokenizer: Any, job: Job, reference: R
             arguments = _arguments(job, network, scratch)
             trainer = (SftTrainer if job.scheme.objective == "sft" else DpoTrainer)(args=arguments, **parts)
         except (ValueError, NotImplementedError) as error:
-            raise LabError(f"TRL refuses the settings of {job.name}: {error}") from error
+            raise LabError(f"TRL refuses the settings of {job.label}: {error}") from error
         if isinstance(trainer, DpoTrainer):
-            trainer.use_reference(partial(reference.logprobs, network, adapted.disable_adapter))
+            trainer.use_reference(partial(reference.logprobs, network, budget, adapted.disable_adapter))
         trainer.remove_callback(PrinterCallback)
-        with shared_prefixes(network):
+        with shared_prefixes(network, budget):
             yield trainer
 
 
@@ -69,7 +84,7 @@ def _arguments(job: Job, network: PreTrainedModel, output_dir: str) -> SFTConfig
         "output_dir": output_dir,
         "seed": job.seed,
         "max_steps": train.max_steps,
-        "per_device_train_batch_size": train.batch_size // train.accumulation_steps,
+        "per_device_train_batch_size": train.batch_size // train.accumulation_steps // processes.count(),
         "gradient_accumulation_steps": train.accumulation_steps,
         "learning_rate": train.learning_rate,
         "warmup_steps": train.warmup_steps,
@@ -79,6 +94,8 @@ def _arguments(job: Job, network: PreTrainedModel, output_dir: str) -> SFTConfig
         "max_length": None,
         "pad_to_multiple_of": None,
         "use_cpu": network.device.type == "cpu",
+        "ddp_find_unused_parameters": bool(getattr(network.config, "num_experts_per_tok", 0)),
+        "ddp_broadcast_buffers": False,
         "dataloader_pin_memory": False,
         # No autocast, so that training computes as scoring does. Only fp16 needs it, for its loss scaling.
         "bf16": False,
@@ -96,8 +113,6 @@ def _arguments(job: Job, network: PreTrainedModel, output_dir: str) -> SFTConfig
         arguments = SFTConfig(**common, **loss)
     else:
         arguments = DPOConfig(**common, **{"beta": train.dpo.beta, **loss})
-    if arguments.world_size > 1:
-        raise LabError("Training runs in one process. Start it without torchrun or accelerate launch.")
     arguments._n_gpu = min(arguments.n_gpu, 1)  # or several visible GPUs would mean DataParallel
     return arguments
 
@@ -110,37 +125,3 @@ def _disable_dropout(network: PreTrainedModel) -> None:
         for name, value in vars(module).items():
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
                 setattr(module, name, 0.0)
-
-
-class _Steps(TrainerCallback):
-    """After each step: refuse a loss that is not finite, stop on a loss that is met, save a checkpoint."""
-
-    def __init__(
-        self,
-        job: Job,
-        adapted: PeftModel,
-        checkpoint_path: Callable[[int], Path],
-        on_step: Callable[[StepLog], None],
-    ) -> None:
-        self.job, self.adapted, self.checkpoint_path, self.on_step = job, adapted, checkpoint_path, on_step
-        self.saved: list[int] = []
-        self.logs: list[StepLog] = []
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: StepLog, **_: Any) -> None:
-        if "loss" not in logs:
-            return
-        step, train = state.global_step, self.job.train
-        # In fp16 an overflowing gradient is routine: the loss scaler skips that step.
-        if not math.isfinite(logs["loss"] + (0.0 if args.fp16 else logs.get("grad_norm", 0.0))):
-            raise LabError(
-                f"{self.job.name}: the loss or its gradient is not finite at step {step}. "
-                "Lower train.learning_rate, or use the precision bf16 or fp32."
-            )
-        if train.stop_loss and logs["loss"] < train.stop_loss:
-            control.should_training_stop = True
-        if control.should_training_stop or train.saves_at(step):
-            with replacing(self.checkpoint_path(step)) as draft:
-                save_adapter(self.adapted, draft)
-            self.saved.append(step)
-        self.logs.append({"step": step, **{key: value for key, value in logs.items() if key != "epoch"}})
-        self.on_step(self.logs[-1])

@@ -1,0 +1,101 @@
+"""Options that several commands share, and how a command takes them on."""
+
+from collections.abc import Callable
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from alignment_lab import bundled
+from alignment_lab.errors import LabError
+
+Command = Callable[..., None]
+_COMMA_LISTS = ("shots", "format", "style", "demonstrations", "methods")
+
+
+def text(metavar: str, help: str = "", *names: str) -> Any:
+    return Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+def model_options(
+    adapter: Annotated[Path | None, text("DIR", "A LoRA adapter for the model.")] = None,
+    revision: Annotated[str | None, text("REF", "The model's branch, tag or commit.")] = None,
+    device: Annotated[
+        str | None, text("NAME", "auto (default), cuda, split (over all GPUs), mps or cpu.")
+    ] = None,
+    precision: Annotated[str | None, text("NAME", "auto (default), fp32, bf16, fp16, int8 or nf4.")] = None,
+    max_length: Annotated[int | None, text("N", "Fewer tokens than the model's context.")] = None,
+    token_budget: Annotated[int | None, text("N", "Tokens a pass (2048). Halved if memory runs out.")] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the model's own code.")
+    ] = False,
+    columns: Annotated[
+        list[str] | None, text("OURS=YOURS", "A column of your file: question=Prompt.", "--column")
+    ] = None,
+) -> None:
+    """Only its signature is used."""
+
+
+def task_options(
+    task: Annotated[
+        list[str] | None,
+        text(
+            "NAME|FILE",
+            f"A file of questions, a task YAML, or one of: {', '.join(bundled.names(bundled.TASKS))}, "
+            "word_picking. May be repeated.",
+        ),
+    ] = None,
+    data: Annotated[Path | None, text("DIR", "The publisher's files, in place of the hub.")] = None,
+    shots: Annotated[
+        list[str] | None, text("K", "Demonstrations: 0 (default), or a list such as 0,5.")
+    ] = None,
+    format: Annotated[list[str] | None, text("paren|bare", "Answer '(A)' (default), or 'A'.")] = None,
+    style: Annotated[
+        list[str] | None, text("plain|chat", "Running text (default), or the chat template.")
+    ] = None,
+    demonstrations: Annotated[
+        list[str] | None, text("own|word_picking", "The task's (default), or borrowed.")
+    ] = None,
+    draws: Annotated[
+        int | None, text("N", "Sets of demonstrations (1), or of examples to calibrate on (3).")
+    ] = None,
+    limit: Annotated[int | None, text("N", "A stratified sample of each task.")] = None,
+    seed: Annotated[int | None, text("N", "Chooses the sample and the demonstrations (0).")] = None,
+    answer_base: Annotated[
+        int | None, text("0|1", "The number that your file gives the first option.")
+    ] = None,
+    samples: Annotated[Path | None, text("FILE", "Write each question's scores as JSON Lines.")] = None,
+) -> None:
+    """Only its signature is used."""
+
+
+def taking(*groups: Command) -> Callable[[Command], Command]:
+    """Show Typer each group's options in place of the command's `**options`."""
+
+    def extend(command: Command) -> Command:
+        parameters = [
+            each for function in (command, *groups) for each in signature(function).parameters.values()
+        ]
+        named = [each for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
+        command.__signature__ = signature(command).replace(parameters=named)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in named}
+        return command
+
+    return extend
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were typed, as the Python functions take them. Defaults are left to those."""
+    typed = {name: value for name, value in options.items() if value is not None and value is not False}
+    typed |= {name: ",".join(typed[name]) for name in _COMMA_LISTS if isinstance(typed.get(name), list)}
+    if "columns" in typed:
+        typed["columns"] = dict(map(_column_pair, typed["columns"]))
+    return typed
+
+
+def _column_pair(pair: str) -> tuple[str, str]:
+    ours, equals, theirs = pair.partition("=")
+    if not equals:
+        raise LabError(f"--column {pair}: write our name, then yours, as in --column question=Prompt.")
+    return ours, theirs

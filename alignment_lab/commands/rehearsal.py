@@ -1,0 +1,128 @@
+"""`alignment-lab study --dry-run`: what a study would do, from configuration, tokenizer and data alone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from shutil import disk_usage
+
+import numpy as np
+
+from alignment_lab.commands.contests import SchemeExams, StagedModel
+from alignment_lab.commands.harness import Harness
+from alignment_lab.commands.jobs import Jobs
+from alignment_lab.commands.opening import Study, open_study
+from alignment_lab.data_gen.schemes import load_schemes
+from alignment_lab.errors import LabError
+from alignment_lab.eval.assignments import assign_all, load_tasks
+from alignment_lab.eval.exam import Exam
+from alignment_lab.models.footprint import Footprint, device_memory
+from alignment_lab.models.loading import Model
+from alignment_lab.models.prefix_tree import Ints, PrefixTree
+from alignment_lab.questions.protocol import Assignment
+from alignment_lab.report.forecast import Forecast, PlannedJob
+from alignment_lab.tracking import Tracker
+from alignment_lab.training.plan import Job, sequences_of
+from alignment_lab.variants import Overrides
+
+_PREDICTION_BYTES = 400  # of one question in a file of predictions, compressed
+
+
+def dry_run(recipe: str | Path, overrides: Overrides = (), *, out: str | Path | None = None) -> Forecast:
+    """Plan a study without reading weights or writing anything. It lists every problem that it finds."""
+    study = open_study(recipe, overrides, out)
+    settings, forecast = study.recipe, Forecast(study.run.path)
+    with _noting(forecast):
+        Tracker(settings.wandb, study.run)
+    assignments = []
+    for task in settings.eval.tasks:
+        with _noting(forecast):
+            tasks = load_tasks(settings.eval.model_copy(update={"tasks": [task]}), settings.data)
+            assignments += assign_all(tasks, settings.base_settings(), settings.eval, settings.data)
+    for family, stages in settings.models.items():
+        for name in stages:
+            with _noting(forecast):
+                _plan_stage(StagedModel.of(settings, family, name), study, assignments, forecast)
+    for model in dict.fromkeys(variant.recipe.model for variant in study.variants if not settings.models):
+        with _noting(forecast):
+            _plan_schemes(Model(model), study, assignments, forecast)
+    free = disk_usage(
+        next(folder for folder in (study.run.path, *study.run.path.resolve().parents) if folder.exists())
+    ).free
+    if forecast.disk_bytes > free:
+        forecast.problems.append(f"The disk has only {free / 1e9:.1f} GB free. Use another --out.")
+    return forecast
+
+
+@contextmanager
+def _noting(forecast: Forecast) -> Iterator[None]:
+    try:
+        yield
+    except LabError as error:
+        if str(error) not in forecast.problems:
+            forecast.problems.append(str(error))
+
+
+def _plan_stage(
+    stage: StagedModel, study: Study, assignments: Sequence[Assignment], forecast: Forecast
+) -> None:
+    exams = Harness(stage.model, study.run).exams([a for a in assignments if a.setting.style in stage.styles])
+    forecast.jobs.append(PlannedJob(stage.checkpoint.of.label, *_load(exams)))
+    _note_memory(stage.model, Footprint(stage.model).scoring(_longest(exams)), forecast)
+
+
+def _plan_schemes(model: Model, study: Study, assignments: Sequence[Assignment], forecast: Forecast) -> None:
+    variants = [variant for variant in study.variants if variant.recipe.model == model.settings]
+    exams = SchemeExams.of(study.recipe, assignments, Harness(model, study.run).exams(assignments))
+    footprint = Footprint(model)
+    forecast.jobs.append(PlannedJob(Jobs(model, variants, {}, study.run).base.label, *_load(exams.base)))
+    peak, early, final = footprint.scoring(_longest(exams.base)), _load(exams.early), _load(exams.final)
+    for entry in study.recipe.schemes:
+        with _noting(forecast):
+            jobs = Jobs(model, variants, load_schemes([entry]), study.run)
+            jobs.check_run(weights=False)
+            for job in jobs.planned:
+                steps, before = _step_tokens(job), sum(map(job.train.saves_at, range(1, job.train.max_steps)))
+                adapter = footprint.adapter_bytes(job.lora)
+                questions, tokens, size = (before * a + b for a, b in zip(early, final, strict=True))
+                size += (before + 1) * adapter
+                done = job.contender in jobs.finished()
+                forecast.jobs.append(
+                    PlannedJob(job.label, questions, tokens, size, len(steps), sum(steps), before + 1, done)
+                )
+                peak = max(peak, footprint.training(max(steps) // job.train.accumulation_steps, adapter))
+    _note_memory(model, peak, forecast)
+
+
+def _note_memory(model: Model, peak: float, forecast: Forecast) -> None:
+    forecast.memory_bytes[f"{model.name} ({model.precision}, {model.device})"] = peak
+    weights, available = Footprint(model).weights, device_memory(model.device)
+    if weights > available:
+        forecast.problems.append(
+            f"{model.name} takes {weights / 1e9:.1f} GB in {model.precision}, and the device has "
+            f"{available / 1e9:.1f} GB. Set model.precision=nf4, or use a larger device."
+        )
+
+
+def _load(exams: Sequence[Exam]) -> tuple[int, int, int]:
+    """Questions, distinct tokens, and bytes on disk."""
+    questions = sum(len(exam.items) for exam in exams)
+    # Each question adds the identifier to its prompt.
+    tokens = questions + sum(_distinct([item.ids for item in exam.items]) for exam in exams)
+    return questions, tokens, questions * _PREDICTION_BYTES
+
+
+def _step_tokens(job: Job) -> list[int]:
+    batches = (
+        job.rows[at : at + job.train.batch_size] for at in range(0, len(job.rows), job.train.batch_size)
+    )
+    return [
+        _distinct([np.array(ids[:-1]) for row in batch for ids in sequences_of(row)]) for batch in batches
+    ]
+
+
+def _distinct(contexts: Sequence[Ints]) -> int:
+    return len(PrefixTree(contexts).tokens)
+
+
+def _longest(exams: Sequence[Exam]) -> int:
+    return max((len(item.ids) for exam in exams for item in exam.items), default=0)

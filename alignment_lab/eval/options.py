@@ -1,0 +1,79 @@
+"""The options that `eval`, `calibrate` and the training callback have in common."""
+
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from alignment_lab.eval.assignments import assign_all, load_tasks
+from alignment_lab.questions.prompts import Format, Style
+from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
+from alignment_lab.questions.question import Task
+from alignment_lab.recipe import DataSettings, Distinct, EvalSettings, ModelSettings, Name, NotEmpty, Seed
+from alignment_lab.settings import Settings, Several, validate
+
+
+class FileOptions(Settings):
+    """How to read a user's file of questions."""
+
+    columns: dict[str, str] = {}
+    answer_base: Literal[0, 1] | None = None
+
+
+class TaskOptions(FileOptions):
+    task: Annotated[list[Name], NotEmpty, Distinct]
+    data: Path | dict[str, Path] | None = None
+    shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0]
+    format: Annotated[Several[Format], NotEmpty, Distinct] = ["paren"]
+    style: Annotated[Several[Style], NotEmpty, Distinct] = ["plain"]
+    demonstrations: Annotated[Several[Literal["own", "word_picking"]], NotEmpty, Distinct] = ["own"]
+    draws: PositiveInt = 1
+    limit: PositiveInt | None = None
+    seed: Seed = 0
+    word_picking: DataSettings = DataSettings()
+
+    def tasks(self) -> list[Task]:
+        return load_tasks(self.choice(), self.word_picking, self.columns, self.answer_base)
+
+    def settings(self) -> list[Setting]:
+        return settings_grid(self.shots, self.format, self.style, self.demonstrations, self.draws)
+
+    def assignments(self, tasks: list[Task]) -> list[Assignment]:
+        return assign_all(tasks, self.settings(), self.choice(), self.word_picking)
+
+    def choice(self) -> EvalSettings:
+        choice = {"tasks": self.task, "data": self.data or {}, "limit": self.limit, "seed": self.seed}
+        return validate(EvalSettings, choice, "data")
+
+
+class ModelOptions(ModelSettings):
+    adapter: Path | None = None
+
+    def loading(self, **changes: object) -> ModelSettings:
+        return ModelSettings.model_validate(
+            self.model_dump(include=set(ModelSettings.model_fields)) | changes
+        )
+
+
+class EvalOptions(TaskOptions, ModelOptions):
+    def command(self, name: str) -> str:
+        """The command line that has these options."""
+        return shlex.join(["alignment-lab", name, *self._arguments()])
+
+    def _arguments(self) -> Iterator[str]:
+        given = self.model_dump(mode="json", exclude_defaults=True, exclude={"word_picking"})
+        for key, value in given.items():
+            flag = "--" + {"name": "model", "columns": "column", "methods": "method"}.get(key, key).replace(
+                "_", "-"
+            )
+            if isinstance(value, dict):
+                value = [f"{name}={each}" for name, each in value.items()]
+            for each in value if isinstance(value, list) else [value]:
+                yield from [flag] if each is True else [flag, str(each)]
+
+
+def listed(task: object) -> object:
+    """A single task as a list. Unlike other options it is not split at commas, which a path may hold."""
+    return [task] if isinstance(task, str | Path) else task

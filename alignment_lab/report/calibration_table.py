@@ -1,0 +1,69 @@
+"""The post-hoc methods side by side, as text."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from textwrap import fill
+
+from alignment_lab.eval.summary import Row
+from alignment_lab.report.cautions import at_chance
+from alignment_lab.report.table import WIDTH
+
+BADLY_CALIBRATED = 0.1
+HEADINGS = ["method", "T", "accuracy", "confidence", "ECE", "95% interval", "T sd", "ECE sd"]
+LEGEND = "Figures are for the first draw of examples, and 'sd' is over all draws. Gains count against 'none'."
+
+
+def cases(rows: Sequence[Row]) -> list[list[Row]]:
+    """The rows of each task and setting, `none` first."""
+    return [list(same) for _, same in groupby(rows, lambda row: row["predictions"])]
+
+
+def title(rows: Sequence[Row]) -> str:
+    row = rows[0]
+    partial = f" (PARTIAL: {row['partial']})" if row["partial"] else ""
+    setting = f"{row['shots']}-shot, {row['format']}, {row['style']}"
+    return f"{row['task']}{partial}: {row['n']:,} questions, {setting}"
+
+
+def cells(rows: Sequence[Row]) -> Iterator[list[str]]:
+    for row in rows:
+        for suffix in ("_normalized", "") if row["method"] == "none" else ("",):
+            raw = row["method"] == "none" and not suffix
+            low, high = row["intervals"][f"ece{suffix}"]
+            figures = [f"{row[key]:.3f}" for key in ("accuracy", f"confidence{suffix}", f"ece{suffix}")]
+            spreads = [_optional(row["spread"]["temperature"], 2), _optional(row["spread"]["ece"], 3)]
+            name = "none, raw" if raw else row["method"]
+            yield [name, _optional(row["temperature"], 2), *figures, f"{low:.3f}-{high:.3f}", *spreads]
+
+
+def cautions(rows: Sequence[Row]) -> Iterator[str]:
+    if base := rows[0]["base"]:
+        said = f"The base model ({base['shots']}-shot)"
+        if at_chance(base):
+            yield f"{said} is near chance ({base['accuracy']:.2f}): base-kl and daca match a guess."
+        if base["ece_normalized"] > max(BADLY_CALIBRATED, base["ece_floor_95_normalized"]):
+            yield f"{said} is badly calibrated (ECE {base['ece_normalized']:.2f}), and passes that on."
+    for row in rows:
+        fits = len(row["draws"]) * (max(len(row["subjects"]), 1) if row["per_subject"] else 1)
+        for text in dict.fromkeys(each["caution"] for each in row["cautions"]):
+            count = sum(each["caution"] == text for each in row["cautions"])
+            yield f"{row['method']}: in {count} of {fits} fits, {text}."
+    if any(row["per_subject"] for row in rows):
+        yield "Each subject has its own fit, and T is their median."
+
+
+def calibration_text(rows: Sequence[Row]) -> str:
+    blocks = []
+    for case in cases(rows):
+        grid = [HEADINGS, *cells(case)]
+        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in grid
+        ]
+        notes = [fill(text, WIDTH, initial_indent="! ", subsequent_indent="  ") for text in cautions(case)]
+        blocks.append("\n".join([fill(title(case), WIDTH), *lines, *notes]))
+    return "\n\n".join([*blocks, fill(LEGEND, WIDTH)])
+
+
+def _optional(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
