@@ -1,0 +1,40 @@
+"""The paper's protocol: a few examples, put to the model in every order."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import permutations
+from math import factorial
+
+from alignment_lab.questions.protocol import Assignment, Setting
+from alignment_lab.questions.question import Question, Task
+
+Order = tuple[int, ...]
+
+
+def orders(examples: int, most: int, seed: int) -> list[Order]:
+    """All orders of the examples or, if there are more than `most`, that many distinct ones."""
+    if factorial(examples) <= most:
+        return list(permutations(range(examples)))
+    rng, chosen = random.Random(seed), set[Order]()
+    while len(chosen) < most:
+        chosen.add(tuple(rng.sample(range(examples), examples)))
+    return sorted(chosen)
+
+
+def heads(whole_orders: Sequence[Order]) -> list[Order]:
+    """A head is one prediction: its last example is asked, after the others. Five examples have 325."""
+    return sorted({order[:length] for order in whole_orders for length in range(1, len(order) + 1)})
+
+
+def asked_in_orders(
+    task: Task, examples: Mapping[str, Sequence[Question]], asked: Sequence[Order], setting: Setting
+) -> Assignment:
+    """Each of `asked` as a question, for each subject's examples. The prefix tree merges what they share."""
+    questions, shown = [], {}
+    for subject, its_examples in examples.items():
+        for order in asked:
+            name = f"{subject}:{'-'.join(map(str, order))}"
+            questions.append(replace(its_examples[order[-1]], id=name, subject=subject))
+            shown[name] = tuple(its_examples[index] for index in order[:-1])
+    return Assignment(replace(task, questions=tuple(questions), partial=""), setting, shown, shown_by="id")

@@ -1,0 +1,259 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from parts import plain_scores, save_model, tiny_network
+from scipy.special import softmax
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+import alignment_lab as lab
+from alignment_lab.calibration import METHODS
+from alignment_lab.cli import app
+from alignment_lab.eval.metrics import ece
+
+PLANTED = 3.0
+QUICK = {"examples": 3, "draws": 2, "limit": 20}
+
+
+@pytest.fixture(scope="module")
+def sharpened(tmp_path_factory, byte_level):
+    """The tiny model with every logit three times as large."""
+    folder, network = tmp_path_factory.mktemp("sharpened"), tiny_network()
+    network.lm_head.weight.data *= PLANTED
+    network.save_pretrained(folder)
+    byte_level.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def calibrated(sharpened, tiny_model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("calibrated")
+    return lab.calibrate(sharpened, "general_knowledge", base=tiny_model, out=out, draws=1, limit=30, shots=1)
+
+
+def by_method(results):
+    return {row["method"]: row for row in results.rows}
+
+
+def stored(results, kind):
+    (case,) = json.loads((results.out / "calibration.json").read_text())["cases"]
+    names = case[kind] if isinstance(case[kind], list) else [case[kind]]
+    return [lab.Predictions.load(results.out / name).table.to_pylist() for name in names]
+
+
+def write_questions(path, questions):
+    path.write_text("".join(json.dumps(question) + "\n" for question in questions))
+    return path
+
+
+def sums(count, start=0, **more):
+    return [
+        {"question": f"{n} + 1?", "choices": ["one", "two", "six"], **more}
+        for n in range(start, start + count)
+    ]
+
+
+def test_matching_the_base_recovers_the_temperature_planted_in_a_model(calibrated):
+    rows = by_method(calibrated)
+    assert list(rows) == list(METHODS)
+    assert [rows[name]["temperature"] for name in ("none", "constant", "kde")] == [1, 2.5, None]
+    assert [rows[name]["temperature"] for name in ("base-kl", "daca")] == pytest.approx(
+        [PLANTED] * 2, rel=1e-3
+    )
+    assert len({row["accuracy"] for row in rows.values()}) == 1
+
+
+def test_the_figures_follow_from_the_stored_predictions(calibrated):
+    ((*scored,),) = stored(calibrated, "scored")
+    logits = np.array([each["letter_logprobs"] for each in scored])
+    correct = logits.argmax(axis=1) == [each["answer"] for each in scored]
+    rows = by_method(calibrated)
+    assert rows["none"]["confidence"] == pytest.approx(np.exp(logits).max(axis=1).mean())
+    for row in (row for row in rows.values() if row["temperature"]):
+        confidence = softmax(logits / row["temperature"], axis=1).max(axis=1)
+        assert row["ece_normalized"] == pytest.approx(ece(confidence, correct))
+        assert row["ece_change"] == pytest.approx(row["ece_normalized"] - rows["none"]["ece_normalized"])
+
+
+def test_five_examples_are_read_in_every_order_and_are_never_scored(calibrated, sharpened, byte_level):
+    (labelled,), (of_base,), (scored,) = (
+        stored(calibrated, kind) for kind in ("labelled", "base_matched", "scored")
+    )
+    assert (len({each["prompt"] for each in labelled}), len(of_base)) == (325, 120)
+    assert {each["prompt"] for each in of_base} == {
+        each["prompt"] for each in labelled if each["shots_used"] == 4
+    }
+    assert len({each["question"] for each in labelled}) == 5
+    assert {each["question"] for each in labelled}.isdisjoint(each["question"] for each in scored)
+    used = {
+        name: lab.Calibrator.load(calibrated.out / row["calibrator"])
+        for name, row in by_method(calibrated).items()
+    }
+    assert [used[name].fitted_on["predictions"] for name in ("temperature", "kde", "base-kl")] == [
+        325,
+        325,
+        120,
+    ]
+    network = AutoModelForCausalLM.from_pretrained(sharpened)
+    for each in labelled[::40]:
+        assert each["letter_logprobs"] == pytest.approx(
+            plain_scores(network, byte_level, each["prompt"], 4)[1], abs=1e-4
+        )
+
+
+def test_the_table_shows_every_method_and_says_that_the_base_is_guessing(calibrated):
+    table = calibrated.table()
+    assert max(map(len, table.splitlines())) <= 80
+    text, row = " ".join(table.split()), by_method(calibrated)["base-kl"]
+    low, high = row["intervals"]["ece"]
+    assert (
+        f"base-kl 3.00 {row['accuracy']:.3f} {row['confidence']:.3f} {row['ece']:.3f} {low:.3f}-{high:.3f}"
+        in text
+    )
+    assert "none, raw" in text
+    assert "base model (5-shot) is near chance" in text
+    assert "base model (5-shot) is badly calibrated" in text
+
+
+def test_refitting_a_moved_run_gives_the_same_rows_without_torch(calibrated, tmp_path):
+    moved = shutil.copytree(calibrated.out, tmp_path / "moved")
+    command = [sys.executable, "-X", "importtime", "-m", "alignment_lab", "refit", moved, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == calibrated.rows
+    assert " torch\n" not in done.stderr
+
+
+def test_a_base_with_another_tokenizer_serves_a_chat_model_and_draws_give_a_spread(
+    tiny_model, sentencepiece, tmp_path
+):
+    base = save_model(tmp_path / "base", sentencepiece)
+    results = lab.calibrate(
+        tiny_model, "word_picking", base=base, style="chat", out=tmp_path / "run", **QUICK
+    )
+    row = by_method(results)["base-kl"]
+    assert row["spread"]["ece"] == pytest.approx(np.std([each["ece"] for each in row["draws"]], ddof=1))
+    first, second = ({each["question"] for each in draw} for draw in stored(results, "labelled"))
+    assert first.isdisjoint(second)
+    assert "[INST]" not in stored(results, "base_matched")[0][0]["prompt"]
+
+
+def test_unlabelled_questions_fit_the_base_methods_and_exclude_the_scored_ones(
+    sharpened, tiny_model, tmp_path
+):
+    task = write_questions(tmp_path / "task.jsonl", sums(20, answer="B"))
+    own = write_questions(tmp_path / "own.jsonl", sums(40, start=10))
+    options = {"base": tiny_model, "unlabelled": own, "methods": "base-kl", "out": tmp_path / "run", **QUICK}
+    results = lab.calibrate(sharpened, task, **options)
+    of_base = stored(results, "base_matched")
+    assert [each["question"] for each in of_base[0]] == [f"{n} + 1?" for n in range(20, 50)]
+    assert {each["shots_used"] for each in of_base[0]} == {3}
+    assert of_base[0][0]["prompt"] != of_base[1][0]["prompt"]
+    assert results.rows[0]["n"] == 14
+    with pytest.raises(lab.LabError, match="did not score what kde needs"):
+        lab.refit(results.out, "kde")
+    alike = lab.calibrate(sharpened, task, base_shots=0, **options)
+    assert by_method(alike)["base-kl"]["temperature"] == pytest.approx(PLANTED, rel=1e-3)
+
+
+def test_per_subject_each_subject_is_fitted_on_its_own_examples(sharpened, tiny_model, tmp_path):
+    options = {"base": tiny_model, "per_subject": True, "out": tmp_path / "run", **QUICK | {"draws": 1}}
+    results = lab.calibrate(sharpened, "general_knowledge", **options)
+    row = by_method(results)["temperature"]
+    path = results.out / row["calibrator"]
+    calibrator = lab.Calibrator.load(path)
+    assert len(calibrator.fits) == 10
+    assert all(
+        subject in name for subject, names in calibrator.fitted_on["examples"].items() for name in names
+    )
+    assert row["subjects"]["music"]["temperature"] == calibrator.fits["music"].temperature
+    with pytest.raises(lab.LabError, match=r"no fit for the subject 'musik'\. Did you mean 'music'"):
+        lab.predict(sharpened, path, write_questions(tmp_path / "q.jsonl", sums(1, subject="musik")))
+
+
+def test_a_studys_adapter_is_calibrated_against_its_base_by_recipe_or_by_name(small, tiny_model, tmp_path):
+    arguments = [
+        "calibrate",
+        "quickstart",
+        *small,
+        "eval.tasks=word_picking",
+        "--out",
+        str(tmp_path / "study"),
+    ]
+    rows = json.loads(
+        CliRunner().invoke(app, [*arguments, "--examples", "3", "--draws", "1", "--json"]).stdout
+    )
+    assert {(row["scheme"], row["step"], row["n"]) for row in rows} == {("sft-choice", 3, 12)}
+    adapter = tmp_path / "study/adapters/sft-choice/seed-0/step-0003"
+    named = lab.calibrate(
+        adapter, "word_picking", base=tiny_model, examples=3, draws=1, limit=12, out=tmp_path / "run"
+    )
+    assert named.rows == rows
+    assert by_method(named)["base-kl"]["temperature"] != pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["base-kl", "kde"])
+def test_predict_gives_the_confidences_that_calibrate_measured(method, calibrated, sharpened, tmp_path):
+    (scored,), row = stored(calibrated, "scored"), by_method(calibrated)[method]
+    questions = [
+        {"question": q["question"], "choices": q["options"], "subject": q["subject"]} for q in scored
+    ]
+    path = write_questions(tmp_path / "q.jsonl", questions)
+    answers = lab.predict(sharpened, calibrated.out / row["calibrator"], path, out=tmp_path / "a.jsonl")
+    assert [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()] == answers
+    assert np.mean([each["confidence"] for each in answers]) == pytest.approx(row["confidence"], abs=1e-4)
+    assert [each["option"] for each in answers] == [
+        q["options"][np.argmax(q["letter_logprobs"])] for q in scored
+    ]
+
+
+def test_predicts_csv_keeps_text_as_text_and_a_row_for_an_overlong_question(calibrated, sharpened, tmp_path):
+    questions = [{"question": text, "choices": ["-1", "+1"]} for text in ("=1+1", "Why? " * 900, "Café;=2")]
+    arguments = [
+        "predict",
+        "--model",
+        sharpened,
+        "--calibrator",
+        calibrated.out / calibrated.rows[1]["calibrator"],
+    ]
+    arguments += [
+        "--questions",
+        write_questions(tmp_path / "q.jsonl", questions),
+        "--out",
+        tmp_path / "a.csv",
+    ]
+    assert CliRunner().invoke(app, list(map(str, arguments))).exit_code == 0
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        formula, overlong, accented = csv.DictReader(file)
+    assert (formula["question"], accented["question"]) == ("'=1+1", "Café;=2")
+    assert formula["option"] in ("'-1", "'+1")
+    assert (overlong["answer"], overlong["confidence"]) == ("", "")
+
+
+def test_another_model_or_setting_is_refused_unless_forced(calibrated, sharpened, tiny_model, tmp_path):
+    path = calibrated.out / calibrated.rows[1]["calibrator"]
+    questions = write_questions(tmp_path / "q.jsonl", sums(2))
+    for model, options, named in [
+        (tiny_model, {}, "weights"),
+        (sharpened, {"format": "bare"}, "format: fitted for paren, given bare"),
+        (sharpened, {"shots": 0}, "shots"),
+        (sharpened, {"precision": "bf16"}, "precision"),
+    ]:
+        with pytest.raises(lab.LabError, match=f"(?s){named}.*--force"):
+            lab.predict(model, path, questions, **options)
+        assert len(lab.predict(model, path, questions, force=True, **options)) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"format_version": 2}, "later alignment-lab"), ({"fits": {"": {"temperature": -1}}}, "greater than 0")],
+)
+def test_a_calibrator_that_cannot_be_right_is_refused(change, message, calibrated, tmp_path):
+    content = json.loads((calibrated.out / calibrated.rows[1]["calibrator"]).read_text())
+    (tmp_path / "c.json").write_text(json.dumps(content | change))
+    with pytest.raises(lab.LabError, match=message):
+        lab.Calibrator.load(tmp_path / "c.json")
