@@ -12,9 +12,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 SCHEMES := $(basename $(notdir $(wildcard data_gen/schemes/*.yaml)))
 option = $(if $(2),$(1) "$(2)")
 STUDY := "$(RECIPE)" $(SET) $(call option,--out,$(OUT))
+RUN_OF_RECIPE = $$($(LAB) where "$(RECIPE)" $(SET))
 
 .DEFAULT_GOAL := help
-.PHONY: help setup study data show $(SCHEMES) eval calibrate dry-run test lint bench
+.PHONY: help setup study data show $(SCHEMES) eval calibrate compare dry-run test lint bench gpu-check
 
 help:
 	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
@@ -49,6 +50,10 @@ eval: setup
 calibrate: setup
 	@$(LAB) calibrate $(STUDY) $(call option,--scheme,$(SCHEME))
 
+## compare     compare finished or unfinished runs [RUNS="DIR ..."] [BY=KEY]
+compare: setup
+	@$(BIN)/alignment-lab compare $(or $(RUNS),"$(or $(OUT),$(RUN_OF_RECIPE))") $(call option,--by,$(BY))
+
 ## dry-run     print a study's jobs, tokens, memory and disk, and what would fail
 dry-run: setup
 	@$(LAB) study $(STUDY) --dry-run
@@ -66,6 +71,10 @@ lint: $(VENV)/.installed-dev
 ## bench       time scoring and training beside lm-eval and TRL [DATA=MMLU_DIR]
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/speed.py $(call option,--data,$(DATA))
+
+## gpu-check   check a CUDA machine at Llama-7B's shape, with no downloads [TINY=1]
+gpu-check: setup
+	$(BIN)/python benchmarks/gpu_check.py $(if $(TINY),--tiny)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,11 @@
 """TRL's own trainers on a job's tokens: the peer in the benchmark, and the reference in the tests."""
 
-from pathlib import Path
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import PrinterCallback, set_seed
@@ -36,8 +39,9 @@ class Dpo(DPOTrainer):
         pass
 
 
-def stock_trainer(network: Any, tokenizer: Any, job: Job, folder: str | Path, **extra: Any) -> Any:
-    """It has no warm-up, so it matches a job with `warmup_steps=0`."""
+@contextmanager
+def stock_trainer(network: Any, tokenizer: Any, job: Job) -> Iterator[Any]:
+    """It has no warm-up, so it matches a job with `warmup_steps=0`. Afterwards `network` is as it was."""
     set_seed(job.seed)
     lora = LoraConfig(
         task_type="CAUSAL_LM", r=job.lora.r, lora_alpha=job.lora.lora_alpha, target_modules="all-linear"
@@ -51,14 +55,32 @@ def stock_trainer(network: Any, tokenizer: Any, job: Job, folder: str | Path, **
         "logging_steps": 1,
         "save_strategy": "no",
     }
-    options |= job.scheme.loss.model_dump(exclude_none=True) | extra
-    if job.scheme.objective == "sft":
-        kind, arguments = Sft, SFTConfig(str(folder), **options)
-    else:
-        kind, arguments = Dpo, DPOConfig(str(folder), **{"beta": job.train.dpo.beta, **options})
-    rows = Dataset.from_list(job.rows)
-    trainer = kind(
-        get_peft_model(network, lora), args=arguments, train_dataset=rows, processing_class=tokenizer
-    )
-    trainer.remove_callback(PrinterCallback)
-    return trainer
+    options |= job.scheme.loss.model_dump(exclude_none=True)
+    if network.device.type == "cuda":
+        options |= {"use_cpu": False, "bf16": network.dtype == torch.bfloat16}
+    with tempfile.TemporaryDirectory() as folder:
+        if job.scheme.objective == "sft":
+            kind, arguments = Sft, SFTConfig(folder, **options)
+        else:
+            kind, arguments = Dpo, DPOConfig(folder, **{"beta": job.train.dpo.beta, **options})
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        adapted, rows = get_peft_model(network, lora), Dataset.from_list(job.rows)
+        trainer = kind(adapted, args=arguments, train_dataset=rows, processing_class=tokenizer)
+        trainer.remove_callback(PrinterCallback)
+        yield trainer
+    del network.forward
+    adapted.unload().eval()
+
+
+def first_batch_gradients(trainer: Any) -> tuple[float, dict[str, torch.Tensor]]:
+    """And the loss, with the adapter moved off its start so that every weight gets a gradient."""
+    weights = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+    generator = torch.Generator().manual_seed(1)
+    for weight in weights.values():
+        weight.data = (torch.randn(weight.shape, generator=generator) * 0.3 / max(weight.shape) ** 0.5).to(
+            weight
+        )
+    trainer.model.train()
+    loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
+    loss.backward()
+    return loss.item(), {name: weight.grad for name, weight in weights.items()}

@@ -1,8 +1,13 @@
-# The paper's experiment: six schemes on Llama-7B, compared on all of MMLU at a common step. One GPU.
+# The paper's experiment: six schemes on Llama-7B with three seeds, compared at a common step on all of
+# MMLU. One GPU of 24 GB.
 #
+#     make dry-run RECIPE=llama-7b
 #     make study RECIPE=llama-7b
 model:
   name: huggyllama/llama-7b
+  precision: auto  # bf16, or fp16 on a card without it
+
+seeds: [0, 1, 2]
 
 train:
   learning_rate: 1.0e-4
