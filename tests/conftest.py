@@ -12,7 +12,7 @@ os.environ |= {"WANDB_ERROR_REPORTING": "false", "TIKTOKEN_CACHE_DIR": ""}
 
 @pytest.fixture(scope="session")
 def byte_level():
-    from parts import byte_level_tokenizer
+    from stand_ins import byte_level_tokenizer
 
     return byte_level_tokenizer()
 

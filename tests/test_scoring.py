@@ -3,7 +3,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from parts import byte_level_tokenizer, plain_logprobs, plain_scores, tiny_network
+from parts import plain_logprobs, plain_scores, tiny_network
+from stand_ins import byte_level_tokenizer
 from tokenizers import processors
 
 from alignment_lab.errors import LabError

@@ -161,15 +161,18 @@ def test_a_scheme_that_the_tokenizer_cannot_split_is_refused_before_weights_load
 
 
 @pytest.mark.parametrize("name", bundled.names(bundled.RECIPES))
-def test_every_shipped_recipe_runs_on_a_tiny_model(name, tiny_model, tmp_path):
+def test_every_shipped_recipe_runs_on_a_tiny_model_of_its_architecture(
+    name, tiny_model, byte_level, tmp_path
+):
     from alignment_lab.settings import read_mapping
 
     families = read_mapping(bundled.RECIPES / f"{name}.yaml").get("models", {})
     keys = [f"models.{family}.{stage}" for family, stages in families.items() for stage in stages]
-    overrides = dict.fromkeys(keys or ["model.name"], tiny_model)
+    model = save_model(tmp_path / "mistral", byte_level, "mistral") if name == "zephyr" else tiny_model
+    overrides = dict.fromkeys(keys or ["model.name"], model) | {"seeds": 0}
     overrides |= {"eval.tasks": "general_knowledge", "eval.limit": 4, "train.max_steps": 1}
     overrides |= {"model.device": "cpu", "wandb.mode": "disabled"}
-    results = lab.study(name, overrides, out=tmp_path)
+    results = lab.study(name, overrides, out=tmp_path / "run")
     recipe = load_recipe(name, overrides)
     compared = {(row["family"], row["stage"]) if keys else row["scheme"] for row in results.rows}
     assert len(compared) == (len(keys) or 1 + len(recipe.schemes))

@@ -8,17 +8,18 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import load_dataset
-from parts import tiny_network
+from parts import plain_logprobs, tiny_network
 from peft import LoraConfig
 from safetensors.torch import load_file
-from stock_trl import STOCK, stock_trainer
+from stock_trl import STOCK, first_batch_gradients, stock_trainer
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import alignment_lab as lab
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.word_picking import training_groups
 from alignment_lab.models.budget import TokenBudget
-from alignment_lab.recipe import PAPER_SCHEMES
+from alignment_lab.models.loading import Model
+from alignment_lab.recipe import PAPER_SCHEMES, ModelSettings
 from alignment_lab.training.plan import plan_jobs
 from alignment_lab.training.reference import Reference
 from alignment_lab.training.trainers import train_job, trainer_for
@@ -35,21 +36,14 @@ def jobs_of(tokenizer, names, overrides=()):
 
 
 def loss_and_gradients(trainer):
-    """On the first batch, with the adapter moved off its start so that every weight gets a gradient."""
-    weights = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
-    generator = torch.Generator().manual_seed(1)
-    for weight in weights.values():
-        weight.data = torch.randn(weight.shape, generator=generator) * 0.05
-    trainer.model.train()
-    loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
-    loss.backward()
-    logged = {name: values[0] for name, values in trainer._metrics["train"].items()}
-    return loss.item(), {name: weight.grad for name, weight in weights.items()}, logged
+    loss, gradients = first_batch_gradients(trainer)
+    return loss, gradients, {name: values[0] for name, values in trainer._metrics["train"].items()}
 
 
-def assert_matches_stock(name, network, tokenizer, folder, budget=2048):
+def assert_matches_stock(name, network, tokenizer, budget=2048):
     (job,), reference = jobs_of(tokenizer, [name])
-    stock = loss_and_gradients(stock_trainer(copy.deepcopy(network), tokenizer, job, folder))
+    with stock_trainer(copy.deepcopy(network), tokenizer, job) as trainer:
+        stock = loss_and_gradients(trainer)
     with trainer_for(network, tokenizer, job, reference, TokenBudget(budget)) as trainer:
         loss, gradients, logged = loss_and_gradients(trainer)
     assert loss == pytest.approx(stock[0], abs=1e-5, rel=1e-5)
@@ -70,18 +64,30 @@ def trained(network, tokenizer, job, reference, parent):
 
 
 @pytest.mark.parametrize("name", PAPER_SCHEMES)
-def test_loss_gradients_and_metrics_equal_stock_trl(name, byte_level, tmp_path):
-    assert_matches_stock(name, tiny_network(), byte_level, tmp_path)
+def test_loss_gradients_and_metrics_equal_stock_trl(name, byte_level):
+    assert_matches_stock(name, tiny_network(), byte_level)
 
 
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
-def test_a_model_on_plain_rows_equals_stock_trl_too(name, byte_level, tmp_path):
-    assert_matches_stock(name, tiny_network("mistral", sliding_window=16), byte_level, tmp_path)
+def test_a_model_on_plain_rows_equals_stock_trl_too(name, byte_level):
+    assert_matches_stock(name, tiny_network("mistral", sliding_window=16), byte_level)
 
 
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
-def test_a_batch_over_the_token_budget_equals_stock_trl_too(name, byte_level, tmp_path):
-    assert_matches_stock(name, tiny_network(), byte_level, tmp_path, budget=40)
+def test_a_batch_over_the_token_budget_equals_stock_trl_too(name, byte_level):
+    assert_matches_stock(name, tiny_network(), byte_level, budget=40)
+
+
+@pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
+def test_qlora_after_scoring_equals_stock_trl(name, tiny_model, byte_level, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    network = Model(ModelSettings(name=str(tiny_model), precision="nf4", device="cpu")).network
+    packed = network.model.layers[0].mlp.up_proj.weight
+    before = packed.data.clone()
+    plain_logprobs(network, [5, 6, 7])
+    assert (packed.quant_type, packed.dtype) == ("nf4", torch.uint8)
+    assert torch.equal(packed.data, before)
+    assert_matches_stock(name, network, byte_level)
 
 
 PAIR = "objective: dpo\nchosen: {format: direct, letter: right}\nrejected: {format: wordy, letter: wrong}\n"
@@ -98,14 +104,14 @@ PAIR = "objective: dpo\nchosen: {format: direct, letter: right}\nrejected: {form
 )
 def test_a_seventh_scheme_with_trl_loss_options_equals_stock_trl(text, byte_level, tmp_path):
     (tmp_path / "seventh.yaml").write_text(text)
-    assert_matches_stock(tmp_path / "seventh.yaml", tiny_network(), byte_level, tmp_path)
+    assert_matches_stock(tmp_path / "seventh.yaml", tiny_network(), byte_level)
 
 
 @pytest.mark.parametrize("name", ["sft-choice", "dpo-mixed"])
 def test_whole_training_follows_stock_trl_step_by_step(name, byte_level, tmp_path):
     (job,), reference = jobs_of(byte_level, [name])
-    stock = stock_trainer(tiny_network(), byte_level, job, tmp_path)
-    stock.train()
+    with stock_trainer(tiny_network(), byte_level, job) as stock:
+        stock.train()
     *_, logs = trained(tiny_network(), byte_level, job, reference, tmp_path)
     for key in ("loss", "grad_norm"):
         expected = [entry[key] for entry in stock.state.log_history[:3]]
