@@ -60,7 +60,7 @@ dry-run: setup
 
 ## test        run the tests
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 ## lint        run ruff and mypy
 lint: $(VENV)/.installed-dev

@@ -11,7 +11,7 @@ from alignment_lab import bundled
 from alignment_lab.errors import LabError
 
 Command = Callable[..., None]
-_COMMA_LISTS = ("shots", "format", "style", "demonstrations", "methods")
+_COMMA_LISTS = ("shots", "format", "style", "demonstrations", "methods", "subjects")
 
 
 def text(metavar: str, help: str = "", *names: str) -> Any:
@@ -60,6 +60,7 @@ def task_options(
     draws: Annotated[
         int | None, text("N", "Sets of demonstrations (1), or of examples to calibrate on (3).")
     ] = None,
+    subjects: Annotated[list[str] | None, text("NAME", "Score only these subjects.", "--subject")] = None,
     limit: Annotated[int | None, text("N", "A stratified sample of each task.")] = None,
     seed: Annotated[int | None, text("N", "Chooses the sample and the demonstrations (0).")] = None,
     answer_base: Annotated[

@@ -69,18 +69,21 @@ class Stage(Settings):
 
 
 class DataSettings(Settings):
+    task: Name = "word_picking"
     questions: PositiveInt = 1024
-    test_questions: PositiveInt = 500
+    test_questions: NonNegativeInt = 500
     options: Annotated[int, Field(ge=2, le=26)] = 4
     distractors: Literal["random", "lookalike"] = "random"
-    counterbalance: bool = True
+    counterbalance: bool | None = None
+    """By default only for word picking: rotating an option such as "Both A and B" would falsify it."""
     words: Path | None = None
     templates: Path | None = None
 
     @property
     def rotations(self) -> int:
         """Training rows made of one question."""
-        return self.options if self.counterbalance else 1
+        wanted = self.task == "word_picking" if self.counterbalance is None else self.counterbalance
+        return self.options if wanted else 1
 
     @model_validator(mode="after")
     def _within_limit(self) -> Self:
@@ -145,6 +148,7 @@ class TrainSettings(Settings):
 class EvalSettings(Settings):
     tasks: Annotated[Several[Name], NotEmpty, Distinct] = ["word_picking", "general_knowledge"]
     data: Path | dict[str, Path] = {}
+    subjects: dict[str, Annotated[Several[str], Distinct]] = {}
     limit: PositiveInt | None = None
     checkpoint_limit: NonNegativeInt | None = None
     base_shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0, 5]
@@ -160,10 +164,11 @@ class EvalSettings(Settings):
         return self.data.get(Path(task).stem) if isinstance(self.data, dict) else self.data
 
     @model_validator(mode="after")
-    def _data_names_tasks(self) -> Self:
+    def _keys_name_tasks(self) -> Self:
         known = {*bundled.names(bundled.TASKS), *(Path(task).stem for task in self.tasks)}
-        for name in self.data.keys() - known if isinstance(self.data, dict) else ():
-            raise ValueError(f"data.{name} names no task. {suggestion(name, known)}")
+        for key, by_task in (("data", self.data), ("subjects", self.subjects)):
+            for name in by_task.keys() - known if isinstance(by_task, dict) else ():
+                raise ValueError(f"{key}.{name} names no task. {suggestion(name, known)}")
         return self
 
 
@@ -219,7 +224,11 @@ class Recipe(Settings):
     def training_keys(self) -> dict[str, Any]:
         """The dotted keys that decide what an adapter learns, apart from the model."""
         content = self.model_dump(mode="json", include={"style", "data", "lora", "train"})
-        return {key: value for key, value in flattened(content) if key != "data.test_questions"}
+        return {
+            key: value
+            for key, value in flattened(content)
+            if key not in ("data.test_questions", "train.accumulation_steps")
+        }
 
 
 def flattened(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -77,9 +77,9 @@ class Checkpoint:
         if adapter is None:
             return cls()
         adapter = adapter.expanduser().resolve()
-        record, step = adapter.parent / "training.json", _STEP_FOLDER.fullmatch(adapter.name)
-        if step and record.is_file():
-            return cls(Training(**read_json(record)).contender, int(step[1]), adapter)
+        step, training = _STEP_FOLDER.fullmatch(adapter.name), _training_of(adapter)
+        if step and training:
+            return cls(training.contender, int(step[1]), adapter)
         return cls(Contender("adapter" if adapter.name == BASE else adapter.name), None, adapter)
 
 
@@ -94,6 +94,8 @@ class Training:
     """The recipe's keys that all schemes of a run have in common."""
     identity: dict[str, Any]
     """Digests of its model and its tokens, and its scheme."""
+    questions: list[str]
+    """The wordings of the questions it may train on, which it is never scored on. Empty for word picking."""
     steps: list[int] = field(default_factory=list)
     """Those with a checkpoint, the last being the final one. Empty until training has finished."""
     log: list[dict[str, float]] = field(default_factory=list)
@@ -211,6 +213,17 @@ class Run:
                 f"{self.path} holds {what} trained with other settings:{lines}\n"
                 "Use another --out (with make: OUT=...), or restore those settings."
             )
+
+
+def trained_wordings(adapter: Path | None) -> list[str]:
+    """Known only while an adapter lies in its study."""
+    training = adapter and _training_of(adapter.expanduser().resolve())
+    return training.questions if training else []
+
+
+def _training_of(adapter: Path) -> Training | None:
+    record = adapter.parent / "training.json"
+    return Training(**read_json(record)) if record.is_file() else None
 
 
 def new_folder(command: str) -> Path:

@@ -16,7 +16,8 @@ from alignment_lab.recipe import Objective, Recipe, flattened
 from alignment_lab.settings import parse_yaml, read_mapping, validate
 
 MAX_VARIANTS = 1000
-_SWEEPABLE = ("model.name", "model.precision", "lora.", "train.")
+MODEL_KEYS = ("model.name", "model.precision")
+_SWEEPABLE = (*MODEL_KEYS, "lora.", "train.")
 _LISTS_ANYWAY = ("lora.target_modules", "train.checkpoints")
 
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -30,7 +31,7 @@ class Variant:
 
     @property
     def of_model(self) -> dict[str, Any]:
-        return {key: value for key, value in self.values.items() if key.startswith("model.")}
+        return {key: value for key, value in self.values.items() if key in MODEL_KEYS}
 
     def of(self, objective: Objective) -> dict[str, Any]:
         """The values that bear on an objective, so that a sweep of DPO's beta trains SFT only once."""

@@ -14,7 +14,7 @@ import torch
 from stock_trl import stock_trainer
 
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.data_gen.word_picking import training_groups
+from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.models.loading import Model
 from alignment_lab.training.plan import Job, plan_jobs
 from alignment_lab.training.reference import Reference
@@ -61,7 +61,7 @@ def job_of(model: Model, scheme: str, steps: int, counterbalance: bool = True) -
     """As in the llama-7b recipe, but with no warm-up, which the peer counts differently."""
     overrides = {"train.max_steps": steps, "train.warmup_steps": 0, "data.counterbalance": counterbalance}
     (variant,) = load_variants("llama-7b", overrides)
-    groups = training_groups(variant.recipe.data, seed=0)
+    groups = TrainingSource(variant.recipe).groups(0)
     return plan_jobs(variant, load_schemes([scheme]), 0, groups, model.tokenizer, model.max_length)[0]
 
 

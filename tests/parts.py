@@ -11,6 +11,9 @@ from tokenizers import processors
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
+from alignment_lab.data_gen.sources import TrainingSource
+from alignment_lab.recipe import Recipe
+
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not REAL_DATA.is_dir(), reason=f"no real data sets in {REAL_DATA}")
@@ -43,6 +46,10 @@ def llama3_tokenizer():
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token=special[0], eos_token=special[1], chat_template=HEADERS
     )
+
+
+def training_groups(data, seed):
+    return TrainingSource(Recipe(model={"name": "any"}, schemes=[], data=data)).groups(seed)
 
 
 def save_model(folder, tokenizer, family="llama", **options):

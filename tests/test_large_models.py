@@ -103,8 +103,8 @@ def test_a_dry_run_lists_everything_that_would_fail(small, llama3, tmp_path, mon
 def test_a_models_own_code_runs_only_when_asked(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder, ran = shutil.copytree(tiny_model, tmp_path / "model"), tmp_path / "ran"
-    code = f"from transformers import LlamaForCausalLM\nopen({str(ran)!r}, 'w').close()\nclass Own(LlamaForCausalLM): pass\n"
-    (folder / "own.py").write_text(code)
+    code = f"from transformers import LlamaForCausalLM\nopen({str(ran)!r}, 'w').close()\n"
+    (folder / "own.py").write_text(code + "class Own(LlamaForCausalLM): pass")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(
         json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "own.Own"}})

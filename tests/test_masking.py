@@ -1,8 +1,9 @@
 import pytest
+from parts import training_groups
 
+from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.masking import token_rows
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.data_gen.word_picking import Example, training_groups
 from alignment_lab.errors import LabError
 from alignment_lab.eval.exam import prepare_exam
 from alignment_lab.questions.protocol import Assignment, Setting
@@ -76,6 +77,19 @@ def test_training_and_evaluation_use_the_same_ids(tokenizer, style):
 def test_a_scheme_that_needs_a_merged_token_apart_is_refused(llama3, name):
     with pytest.raises(LabError, match=r"one token of '\(B'\. Set style=plain"):
         row_of(name, llama3, "chat")
+
+
+def test_an_anchor_is_refused_where_it_would_hold_the_identifier_too(llama3):
+    with pytest.raises(LabError, match="anchor would hold the format still"):
+        row_of("dpo-format-anchored", llama3, "chat")
+
+
+def test_the_control_puts_one_letter_on_both_sides_that_says_nothing_of_the_answer():
+    scheme = load_schemes(["dpo-format-random"])["dpo-format-random"]
+    examples = [example for group in training_groups(DataSettings(), seed=0) for example in group]
+    assert all(scheme.rejected.text(each) == f"It's {scheme.chosen.text(each)}" for each in examples)
+    right = [scheme.chosen.text(each)[1] == "ABCD"[each.question.answer] for each in examples]
+    assert sum(right) / len(right) == pytest.approx(0.25, abs=0.04)
 
 
 def test_a_users_scheme_can_train_any_span_of_any_format(tokenizer, tmp_path):

@@ -16,7 +16,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import alignment_lab as lab
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.data_gen.word_picking import training_groups
+from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.loading import Model
 from alignment_lab.recipe import PAPER_SCHEMES, ModelSettings
@@ -30,7 +30,7 @@ FAST = ["train.max_steps=3", "train.stop_loss=0", "train.learning_rate=0.01", "t
 
 def jobs_of(tokenizer, names, overrides=()):
     (variant,) = load_variants("quickstart", [*FAST, "data.questions=8", *overrides])
-    groups = training_groups(variant.recipe.data, 0)
+    groups = TrainingSource(variant.recipe).groups(0)
     jobs = plan_jobs(variant, load_schemes([str(name) for name in names]), 0, groups, tokenizer, 2048)
     return jobs, Reference([job.rows for job in jobs if job.scheme.objective == "dpo"])
 
@@ -90,6 +90,29 @@ def test_qlora_after_scoring_equals_stock_trl(name, tiny_model, byte_level, monk
     assert_matches_stock(name, network, byte_level)
 
 
+@pytest.mark.parametrize("budget", [2048, 40])
+@pytest.mark.parametrize("name", ["sft-format", "dpo-format"])
+def test_an_anchor_adds_the_kl_of_a_plain_forward_to_stock_trls_loss(name, budget, byte_level):
+    (job,), reference = jobs_of(byte_level, [f"{name}-anchored"])
+    job = replace(job, scheme=job.scheme.model_copy(update={"anchor": 0.7}))
+    base = tiny_network()
+    with stock_trainer(tiny_network(), byte_level, job) as stock:
+        loss, gradients, _ = loss_and_gradients(stock)
+        for row in job.rows[:8]:
+            ids = torch.tensor([row["prompt_ids"] + byte_level.encode(" (")])
+            held, tuned = (
+                model(input_ids=ids).logits[0, -1].log_softmax(-1) for model in (base, stock.model)
+            )
+            kl = 0.7 / 8 * torch.nn.functional.kl_div(tuned, held.detach(), log_target=True, reduction="sum")
+            kl.backward()
+            loss += kl.item()
+    with trainer_for(base, byte_level, job, reference, TokenBudget(budget)) as trainer:
+        ours = loss_and_gradients(trainer)
+    assert ours[2]["anchor_kl"] > 0.01
+    assert ours[0] == pytest.approx(loss, rel=1e-4)
+    torch.testing.assert_close(ours[1], gradients, atol=1e-4, rtol=1e-3)
+
+
 PAIR = "objective: dpo\nchosen: {format: direct, letter: right}\nrejected: {format: wordy, letter: wrong}\n"
 
 
@@ -118,7 +141,7 @@ def test_whole_training_follows_stock_trl_step_by_step(name, byte_level, tmp_pat
         assert [entry[key] for entry in logs] == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.parametrize("name", ["sft-mixed", "dpo-choice"])
+@pytest.mark.parametrize("name", ["sft-mixed", "dpo-choice", "sft-format-anchored", "dpo-format-anchored"])
 def test_accumulation_does_not_change_the_gradient(name, byte_level, tmp_path):
     figures = []
     for parts in (1, 4):

@@ -7,9 +7,10 @@ from statistics import mean
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from parts import training_groups
 
 import alignment_lab as lab
-from alignment_lab.data_gen.word_picking import split_words, training_groups, word_picking_task
+from alignment_lab.data_gen.word_picking import split_words, word_picking_task
 from alignment_lab.recipe import PAPER_SCHEMES, DataSettings
 from alignment_lab.training.plan import in_training_order
 

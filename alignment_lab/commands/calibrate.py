@@ -81,7 +81,12 @@ def calibrate_recipe(
     study = open_study(recipe, overrides, out)
     settings = study.recipe
     shared = settings.model.model_dump(exclude={"name"}, exclude_defaults=True)
-    shared |= {"data": settings.eval.data or None, "limit": settings.eval.limit, "seed": settings.eval.seed}
+    shared |= {
+        "data": settings.eval.data or None,
+        "subjects": settings.eval.subjects,
+        "limit": settings.eval.limit,
+        "seed": settings.eval.seed,
+    }
     shared |= {"format": settings.eval.formats, "style": settings.eval_styles, "word_picking": settings.data}
     families = [list(stages.values()) for stages in settings.models.values() if stages]
     if len(study.variants) > 1 or len(families) > 1 or (families and len(families[0]) < 2):

@@ -60,7 +60,7 @@ def score_schemes(
     study: Study, schemes: dict[str, Scheme], assignments: Sequence[Assignment], tracker: Tracker, train: bool
 ) -> list[Entry]:
     """Each model of a sweep is loaded and scored once, whatever the number of its variants."""
-    all_jobs = jobs_by_model(study.variants, schemes, study.run)
+    all_jobs = jobs_by_model(study, schemes)
     wanted = []
     for jobs in all_jobs:
         processes.on_main(jobs.check_run)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.data_gen.word_picking import training_groups
+from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.variants import Overrides, load_recipe
 
 
@@ -13,7 +13,7 @@ def generate_data(recipe: str | Path, overrides: Overrides = (), *, out: str | P
     """Write `out/<scheme>.jsonl` for the recipe's first seed, in training order. No model is needed."""
     settings = load_recipe(recipe, overrides)
     schemes = load_schemes(settings.schemes)
-    groups = training_groups(settings.data, settings.seeds[0])
+    groups = TrainingSource(settings).groups(settings.seeds[0])
     paths = [Path(out).expanduser() / f"{name}.jsonl" for name in schemes]
     for scheme, path in zip(schemes.values(), paths, strict=True):
         write_rows(scheme, chain.from_iterable(groups), settings.style, path)

@@ -1,59 +1,58 @@
 """The training of one model in one run directory: what is planned, what is there, and doing the rest."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from alignment_lab import processes
+from alignment_lab.commands.opening import Study
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import Scheme
-from alignment_lab.data_gen.word_picking import training_groups
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import progress
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import Checkpoint, Contender, Run, Training
+from alignment_lab.runs import Checkpoint, Contender, Training
 from alignment_lab.storage import remove, remove_drafts
 from alignment_lab.training.checkpoints import PROGRESS_FILE, StepLog
 from alignment_lab.training.plan import Job, plan_jobs
 from alignment_lab.training.reference import Reference
-from alignment_lab.variants import Variant
+from alignment_lab.variants import MODEL_KEYS
 
 
-def jobs_by_model(variants: Sequence[Variant], schemes: dict[str, Scheme], run: Run) -> list["Jobs"]:
-    models = dict.fromkeys(variant.recipe.model for variant in variants)
-    return [
-        Jobs(Model(model), [each for each in variants if each.recipe.model == model], schemes, run)
-        for model in models
-    ]
+def jobs_by_model(study: Study, schemes: dict[str, Scheme]) -> list["Jobs"]:
+    models = dict.fromkeys(variant.recipe.model for variant in study.variants)
+    return [Jobs(Model(settings), study, schemes) for settings in models]
 
 
 class Jobs:
-    def __init__(
-        self, model: Model, variants: Sequence[Variant], schemes: dict[str, Scheme], run: Run
-    ) -> None:
-        """For variants of one model. Tokenises every row, but reads no weights and writes nothing."""
+    def __init__(self, model: Model, study: Study, schemes: dict[str, Scheme]) -> None:
+        """For the variants of one model. Tokenises every row, but reads no weights and writes nothing."""
+        variants = [variant for variant in study.variants if variant.recipe.model == model.settings]
         first = variants[0]
         self.model = model
         self.base = Contender(variant=first.of_model)
         self.recipes: dict[Contender, Recipe] = {self.base: first.recipe}
         self.planned: list[Job] = []
-        self._run = run
+        self._run, self._source = study.run, study.source
         self._settings = {
             key: value for key, value in first.recipe.training_keys().items() if key not in first.values
         }
-        self._groups = {seed: training_groups(first.recipe.data, seed) for seed in first.recipe.seeds}
+        self._groups = {seed: study.source.groups(seed) for seed in first.recipe.seeds}
         for variant in variants:
             for seed, groups in self._groups.items():
                 for job in plan_jobs(variant, schemes, seed, groups, model.tokenizer, model.max_length):
                     if job.contender not in self.recipes:
                         self.recipes[job.contender] = variant.recipe
                         self.planned.append(job)
-        self._references = {
-            seed: Reference(
-                [job.rows for job in self.planned if (job.seed, job.scheme.objective) == (seed, "dpo")]
-            )
-            for seed in self._groups
-        }
+        sharing = defaultdict(list)
+        for job in self.planned:
+            if job.scheme.objective == "dpo":
+                sharing[job.seed, job.parent].append(job.rows)
+        self._references = defaultdict(
+            lambda: Reference([]), {key: Reference(rows) for key, rows in sharing.items()}
+        )
 
     def check_run(self, weights: bool = True) -> None:
         """Refuse a run directory that holds adapters of other settings. `weights` reads a local model's."""
@@ -62,9 +61,7 @@ class Jobs:
         loaded["model precision"] = str(self.model.precision)
         for contender, training in stored.items():
             self._run.require_same("adapters", training.settings, self._settings)
-            if {
-                key: value for key, value in contender.variant.items() if key.startswith("model.")
-            } == self.base.variant:
+            if all(contender.variant.get(key) == self.base.variant.get(key) for key in MODEL_KEYS):
                 self._run.require_same("adapters", training.identity, loaded)
         for job in self.planned:
             if job.contender in stored:
@@ -100,7 +97,8 @@ class Jobs:
         from alignment_lab.training.trainers import train_job  # TRL takes seconds to import
 
         model, folder = self.model, self._run.adapters_folder(job.contender)
-        network, reference, shown = model.network, self._references[job.seed], 0
+        network, reference, shown = model.network, self._references[job.seed, job.parent], 0
+        start = processes.on_main(lambda: self._start(job))
         with progress(f"{label}: training", job.train.max_steps, "steps") as advance:
 
             def after_step(entry: StepLog) -> None:
@@ -111,7 +109,9 @@ class Jobs:
                 advance(entry["step"] - shown)
                 shown = int(entry["step"])
 
-            reached = train_job(network, model.tokenizer, job, reference, model.budget, folder, after_step)
+            reached = train_job(
+                network, model.tokenizer, job, reference, model.budget, folder, after_step, start
+            )
 
         def record() -> Training:
             training = replace(self._record(job), steps=reached.steps, log=reached.log)
@@ -119,6 +119,11 @@ class Jobs:
             return training
 
         return processes.on_main(record)
+
+    def _start(self, job: Job) -> Path | None:
+        if job.parent is None:
+            return None
+        return self._run.checkpoint(job.parent, self._run.trainings()[job.parent].steps[-1]).adapter
 
     def _claim(self, job: Job) -> None:
         examples = chain.from_iterable(self._groups[job.seed])
@@ -135,4 +140,11 @@ class Jobs:
             "model precision": str(self.model.precision),
             **job.identity(),
         }
-        return Training(job.contender.scheme, job.seed, job.contender.variant, self._settings, identity)
+        return Training(
+            job.contender.scheme,
+            job.seed,
+            job.contender.variant,
+            self._settings,
+            identity,
+            self._source.wordings(),
+        )

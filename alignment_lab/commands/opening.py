@@ -1,14 +1,19 @@
 """What the commands that take a recipe do first: read it, and choose the run directory. Imports no torch."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from alignment_lab import processes
+from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
+from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.hashing import digest
+from alignment_lab.questions.protocol import Assignment
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import DEFAULT_ROOT, Run
+from alignment_lab.runs import DEFAULT_ROOT, Run, trained_wordings
 from alignment_lab.variants import Overrides, Variant, as_typed, as_written, load_variants
 
 
@@ -17,6 +22,21 @@ class Study:
     variants: list[Variant]
     run: Run
     arguments: list[str]
+
+    @cached_property
+    def source(self) -> TrainingSource:
+        return TrainingSource(self.recipe)
+
+    def assignments(self, tasks: Sequence[str]) -> list[Assignment]:
+        """What the base model is scored on. No question that any contender is trained on is among it."""
+        recipe = self.recipe
+        stages = [stage for family in recipe.models.values() for stage in family.values()]
+        trained = [
+            *self.source.wordings(),
+            *(each for stage in stages for each in trained_wordings(stage.adapter)),
+        ]
+        loaded = load_tasks(recipe.eval.model_copy(update={"tasks": tasks}), recipe.data, trained=trained)
+        return assign_all(loaded, recipe.base_settings(), recipe.eval, recipe.data)
 
     @property
     def recipe(self) -> Recipe:

@@ -13,13 +13,13 @@ from alignment_lab.commands.jobs import Jobs
 from alignment_lab.commands.opening import Study, open_study
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
-from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.eval.exam import Exam
 from alignment_lab.models.footprint import Footprint, device_memory
 from alignment_lab.models.loading import Model
 from alignment_lab.models.prefix_tree import Ints, PrefixTree
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.report.forecast import Forecast, PlannedJob
+from alignment_lab.runs import Contender
 from alignment_lab.tracking import Tracker
 from alignment_lab.training.plan import Job, sequences_of
 from alignment_lab.variants import Overrides
@@ -36,8 +36,7 @@ def dry_run(recipe: str | Path, overrides: Overrides = (), *, out: str | Path | 
     assignments = []
     for task in settings.eval.tasks:
         with _noting(forecast):
-            tasks = load_tasks(settings.eval.model_copy(update={"tasks": [task]}), settings.data)
-            assignments += assign_all(tasks, settings.base_settings(), settings.eval, settings.data)
+            assignments += study.assignments([task])
     for family, stages in settings.models.items():
         for name in stages:
             with _noting(forecast):
@@ -74,13 +73,14 @@ def _plan_schemes(model: Model, study: Study, assignments: Sequence[Assignment],
     variants = [variant for variant in study.variants if variant.recipe.model == model.settings]
     exams = SchemeExams.of(study.recipe, assignments, Harness(model, study.run).exams(assignments))
     footprint = Footprint(model)
-    forecast.jobs.append(PlannedJob(Jobs(model, variants, {}, study.run).base.label, *_load(exams.base)))
+    forecast.jobs.append(PlannedJob(Contender(variant=variants[0].of_model).label, *_load(exams.base)))
     peak, early, final = footprint.scoring(_longest(exams.base)), _load(exams.early), _load(exams.final)
     for entry in study.recipe.schemes:
         with _noting(forecast):
-            jobs = Jobs(model, variants, load_schemes([entry]), study.run)
+            jobs = Jobs(model, study, load_schemes([entry], study.recipe.schemes))
             jobs.check_run(weights=False)
-            for job in jobs.planned:
+            listed = {job.name for job in forecast.jobs}
+            for job in (job for job in jobs.planned if job.label not in listed):
                 steps, before = _step_tokens(job), sum(map(job.train.saves_at, range(1, job.train.max_steps)))
                 adapter = footprint.adapter_bytes(job.lora)
                 questions, tokens, size = (before * a + b for a, b in zip(early, final, strict=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 from alignment_lab.data_gen.masking import IGNORED, TokenRow, token_rows
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.data_gen.word_picking import training_groups
+from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
 from alignment_lab.models.files import load_tokenizer
 from alignment_lab.variants import Overrides, load_recipe
@@ -40,7 +40,7 @@ def show_examples(
         if tokenizer
         else load_tokenizer(settings.model.name, settings.model.revision)
     )
-    examples = [example for group in training_groups(settings.data, settings.seeds[0]) for example in group]
+    examples = [example for group in TrainingSource(settings).groups(settings.seeds[0]) for example in group]
     rows = {
         name: token_rows(name, each, examples[:count], loaded, settings.style)
         for name, each in schemes.items()

@@ -5,7 +5,6 @@ from pathlib import Path
 from alignment_lab import processes
 from alignment_lab.commands.opening import open_study
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.report.results import Results, publish
 from alignment_lab.tracking import Tracker
 from alignment_lab.variants import Overrides
@@ -21,8 +20,7 @@ def study(
     opened = open_study(recipe, overrides, out)
     settings = opened.recipe
     schemes = load_schemes(settings.schemes)
-    tasks = load_tasks(settings.eval, settings.data)
-    assignments = assign_all(tasks, settings.base_settings(), settings.eval, settings.data)
+    assignments = opened.assignments(settings.eval.tasks)
     tracker = Tracker(settings.wandb, opened.run)
 
     # Only now, so that a mistake in the recipe or its data is reported before torch has loaded.

@@ -15,6 +15,7 @@ def train(
     recipe: str | Path, overrides: Overrides = (), *, scheme: str | Path, out: str | Path | None = None
 ) -> list[Checkpoint]:
     """Train one scheme, shipped or the user's own, with each of the recipe's seeds and variants.
+    A scheme that it starts from is trained first.
 
     Returns the checkpoints, each job's in order of step. A later `study` with the same `out` uses them.
     """
@@ -22,12 +23,12 @@ def train(
     if study.recipe.models:
         raise LabError(f"{recipe} compares models and trains none. Choose a recipe that sets model.name.")
     listed = [entry for entry in study.recipe.schemes if Path(entry).stem == str(scheme)]
-    schemes = load_schemes(listed or [str(scheme)])
+    schemes = load_schemes(listed or [str(scheme)], study.recipe.schemes)
     tracker = Tracker(study.recipe.wandb, study.run)
 
     from alignment_lab.commands.jobs import jobs_by_model
 
-    all_jobs = jobs_by_model(study.variants, schemes, study.run)
+    all_jobs = jobs_by_model(study, schemes)
     for jobs in all_jobs:
         processes.on_main(jobs.check_run)
     study.begin("train", "--scheme", str(scheme))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.schemes import DpoScheme, Response, Scheme, SftScheme
-from alignment_lab.data_gen.word_picking import Example
 from alignment_lab.errors import LabError
 from alignment_lab.questions.prompts import Style, conversation, render
 from alignment_lab.questions.tokens import Exchange, encode_exchanges
@@ -16,18 +16,40 @@ TokenRow = dict[str, list[int]]
 def token_rows(
     name: str, scheme: Scheme, examples: Sequence[Example], tokenizer: Any, style: Style
 ) -> list[TokenRow]:
-    """`prompt_ids`, with `input_ids` and `labels` for SFT, or `chosen_ids` and `rejected_ids`. No EOS."""
+    """`prompt_ids`, with `input_ids` and `labels` for SFT, or `chosen_ids` and `rejected_ids`.
+
+    No EOS is added. An anchored scheme's rows also have `before_letter`.
+    """
     prompts = [render(conversation(example.question), style, tokenizer) for example in examples]
 
     def encoded(response: Response) -> list[tuple[str, Exchange]]:
-        texts = [response.text(example.question.answer, example.wrong) for example in examples]
+        texts = [response.text(example) for example in examples]
         exchanges = encode_exchanges(tokenizer, list(zip(prompts, texts, strict=True)), style)
         return list(zip(texts, exchanges, strict=True))
 
+    anchored = scheme.chosen if isinstance(scheme, DpoScheme) else scheme.response
+    shown = encoded(anchored)
     if isinstance(scheme, DpoScheme):
-        pairs = zip(encoded(scheme.chosen), encoded(scheme.rejected), strict=True)
-        return [_pair_row(name, chosen, rejected) for (_, chosen), (_, rejected) in pairs]
-    return [_sft_row(name, scheme, text, exchange, style) for text, exchange in encoded(scheme.response)]
+        pairs = zip(shown, encoded(scheme.rejected), strict=True)
+        rows = [_pair_row(name, chosen, rejected) for (_, chosen), (_, rejected) in pairs]
+    else:
+        rows = [_sft_row(name, scheme, text, exchange, style) for text, exchange in shown]
+    for row, (_, exchange) in zip(rows, shown if scheme.anchor else (), strict=False):
+        row["before_letter"] = _before_letter(name, anchored, exchange)
+    return rows
+
+
+def _before_letter(name: str, response: Response, exchange: Exchange) -> list[int]:
+    spans = {span.name: span for span in response.spans()}
+    letter = exchange.covering(spans["letter"].end - 1, spans["letter"].end)[-1]
+    if "identifier" in spans and letter in exchange.covering(
+        spans["identifier"].start, spans["identifier"].end
+    ):
+        raise LabError(
+            f"{name} anchors the letter, but this tokenizer makes one token of identifier and letter, so the "
+            "anchor would hold the format still too. Set style=plain, or take the anchor off."
+        )
+    return [*exchange.prompt, *exchange.response[:letter]]
 
 
 def _sft_row(name: str, scheme: SftScheme, text: str, exchange: Exchange, style: Style) -> TokenRow:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.schemes import Response, Scheme, SftScheme
-from alignment_lab.data_gen.word_picking import Example
 from alignment_lab.questions.prompts import Style, conversation, plain_prompt
 from alignment_lab.storage import replacing
 
@@ -17,7 +17,7 @@ def text_row(scheme: Scheme, example: Example, style: Style) -> dict[str, Any]:
     gap = " " if style == "plain" else ""
 
     def column(response: Response) -> Any:
-        text = gap + response.text(example.question.answer, example.wrong)
+        text = gap + response.text(example)
         return text if style == "plain" else [{"role": "assistant", "content": text}]
 
     prompt = plain_prompt(turns).removesuffix(gap) if style == "plain" else turns

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from alignment_lab import bundled
+from alignment_lab.data_gen.examples import Example
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.questions.prompts import IDENTIFIER
 from alignment_lab.questions.question import LETTERS
@@ -47,10 +49,10 @@ class Span:
 
 class Response(Settings):
     format: Annotated[str, AfterValidator(_spelt_out)]
-    letter: Literal["right", "wrong"]
+    letter: Literal["right", "wrong", "random"]
 
-    def text(self, right: int, wrong: int) -> str:
-        return self.format.replace(_SLOT, LETTERS[right if self.letter == "right" else wrong])
+    def text(self, example: Example) -> str:
+        return self.format.replace(_SLOT, LETTERS[example.option(self.letter)])
 
     def spans(self) -> list[Span]:
         """The parts of the text that are not empty. A space goes with what follows it, as in tokens."""
@@ -91,7 +93,14 @@ class DpoLoss(Settings):
         return self
 
 
-class SftScheme(Settings):
+class _AnyScheme(Settings):
+    anchor: NonNegativeFloat = 0.0
+    """The weight of KL(base, tuned) at the letter position."""
+    start_from: str | None = None
+    """The scheme whose final adapter this one goes on training, and for DPO takes as its reference."""
+
+
+class SftScheme(_AnyScheme):
     objective: Literal["sft"]
     response: Response
     spans: Annotated[Several[SpanName], Field(min_length=1)]
@@ -107,7 +116,7 @@ class SftScheme(Settings):
         return self
 
 
-class DpoScheme(Settings):
+class DpoScheme(_AnyScheme):
     objective: Literal["dpo"]
     chosen: Response
     rejected: Response
@@ -123,19 +132,38 @@ class DpoScheme(Settings):
 Scheme = SftScheme | DpoScheme
 
 
-def load_schemes(listed: Sequence[str]) -> dict[str, Scheme]:
-    """Shipped names or paths. A scheme is called after its file."""
+def load_schemes(wanted: Sequence[str], listed: Sequence[str] = ()) -> dict[str, Scheme]:
+    """Shipped names or paths. A scheme is called after its file, and comes after the one it starts from.
+
+    That one is added if need be, from the recipe's `listed` schemes where it is among them.
+    """
+    known = {Path(entry).stem: entry for entry in (*listed, *wanted)}
+    paths: dict[str, Path] = {}
     schemes: dict[str, Scheme] = {}
-    for entry in listed:
-        path = bundled.find_yaml(entry, bundled.SCHEMES, "scheme")
-        if path.stem in schemes or path.stem == BASE:
-            raise LabError(f"{path}: the name '{path.stem}' is taken in this study. Rename the file.")
-        content = read_mapping(path)
-        objective = content.get("objective")
-        if objective == "sft":
-            schemes[path.stem] = validate(SftScheme, content, str(path))
-        elif objective == "dpo":
-            schemes[path.stem] = validate(DpoScheme, content, str(path))
-        else:
-            raise LabError(f"{path}: objective is {objective!r}. Write 'objective: sft' or 'objective: dpo'.")
+
+    def add(entry: str) -> str:
+        path = bundled.find_yaml(entry, bundled.SCHEMES, "scheme").resolve()
+        name = path.stem
+        if name == BASE or paths.get(name, path) != path:
+            raise LabError(f"{path}: the name '{name}' is taken in this study. Rename the file.")
+        if name in paths and name not in schemes:
+            raise LabError(f"{path}: start_from leads back to this scheme. Break the circle.")
+        if name not in paths:
+            paths[name], scheme = path, _read(path)
+            parent = scheme.start_from and add(known.get(scheme.start_from, scheme.start_from))
+            schemes[name] = scheme.model_copy(update={"start_from": parent})
+        return name
+
+    for entry in wanted:
+        add(entry)
     return schemes
+
+
+def _read(path: Path) -> Scheme:
+    content = read_mapping(path)
+    objective = content.get("objective")
+    if objective == "sft":
+        return validate(SftScheme, content, str(path))
+    if objective == "dpo":
+        return validate(DpoScheme, content, str(path))
+    raise LabError(f"{path}: objective is {objective!r}. Write 'objective: sft' or 'objective: dpo'.")

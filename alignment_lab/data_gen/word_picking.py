@@ -3,7 +3,6 @@
 import random
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -33,32 +32,14 @@ class Templates(Settings):
     wordings: Annotated[list[Annotated[str, AfterValidator(_names_the_word)]], Field(min_length=1)]
 
 
-@dataclass(frozen=True, slots=True)
-class Example:
-    """A question to train on, with the wrong option that a preference pair may reject."""
-
-    question: Question
-    wrong: int
-
-
-def training_groups(settings: DataSettings, seed: int) -> list[list[Example]]:
-    """Each group holds the rotations of one question, and has to stay in one batch.
-
-    Within a group every letter is right once and rejected once, so the model's prior over the letters
-    cancels in the gradient.
-    """
-    rng = random.Random(f"train {seed}")
-    groups = []
-    for question in islice(_questions(settings, "train", rng), settings.questions):
-        wrong = (question.answer + rng.randrange(1, settings.options)) % settings.options
-        groups.append([_rotated(question, wrong, shift) for shift in range(settings.rotations)])
-    return groups
-
-
 def word_picking_task(settings: DataSettings, seed: int) -> Task:
     """Questions on words that no training seed sees, with demonstrations on the training words."""
-    questions = islice(_questions(settings, "test", random.Random(f"test {seed}")), settings.test_questions)
-    shown = islice(_questions(settings, "train", random.Random(f"shown {seed}")), _DEMONSTRATIONS)
+    if not settings.test_questions:
+        raise LabError(
+            "data.test_questions is 0, so word_picking has nothing to score. Raise it, or drop that task."
+        )
+    questions = islice(generate(settings, "test", random.Random(f"test {seed}")), settings.test_questions)
+    shown = islice(generate(settings, "train", random.Random(f"shown {seed}")), _DEMONSTRATIONS)
     return Task(TASK_NAME, tuple(questions), tuple(shown))
 
 
@@ -86,7 +67,7 @@ def _read_words(path: Path) -> set[str]:
     return set(filter(None, words))
 
 
-def _questions(settings: DataSettings, split: str, rng: random.Random) -> Iterator[Question]:
+def generate(settings: DataSettings, split: str, rng: random.Random) -> Iterator[Question]:
     """Endless. No word is asked for twice before every word has been, and answers take turns."""
     path = (settings.templates or bundled.DATA_GEN / "templates.yaml").expanduser()
     templates = validate(Templates, read_mapping(path), str(path))
@@ -111,14 +92,6 @@ def _questions(settings: DataSettings, split: str, rng: random.Random) -> Iterat
 def _cycle(items: Sequence[int], rng: random.Random) -> Iterator[int]:
     while True:
         yield from rng.sample(items, len(items))
-
-
-def _rotated(question: Question, wrong: int, shift: int) -> Example:
-    count = len(question.options)
-    options = question.options[count - shift :] + question.options[: count - shift]
-    answer = (question.answer + shift) % count
-    rotated = Question(f"{question.id}-{shift}", question.text, options, answer, question.subject)
-    return Example(rotated, (wrong + shift) % count)
 
 
 class _Lookalikes:

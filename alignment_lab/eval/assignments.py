@@ -1,12 +1,13 @@
 """Reading the tasks that were asked for, and choosing their questions, before any model loads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 
 from alignment_lab.data_gen.word_picking import TASK_NAME, word_picking_task
 from alignment_lab.errors import LabError
 from alignment_lab.questions.protocol import Assignment, Setting, assign
 from alignment_lab.questions.question import Task
+from alignment_lab.questions.sampling import of_subjects, untrained
 from alignment_lab.questions.tasks import load_task
 from alignment_lab.recipe import DataSettings, EvalSettings
 
@@ -16,7 +17,9 @@ def load_tasks(
     generator: DataSettings,
     columns: Mapping[str, str] | None = None,
     answer_base: int | None = None,
+    trained: Collection[str] = (),
 ) -> list[Task]:
+    """`trained` holds the wordings of questions that a model was trained on, which are left out."""
     tasks: dict[str, Task] = {}
     for entry in evaluation.tasks:
         if entry == TASK_NAME:
@@ -25,7 +28,7 @@ def load_tasks(
             task = load_task(entry, evaluation.data_for(entry), columns=columns, answer_base=answer_base)
         if task.name in tasks:
             raise LabError(f"{entry}: another task is also called '{task.name}'. Rename one of the files.")
-        tasks[task.name] = task
+        tasks[task.name] = untrained(of_subjects(task, evaluation.subjects.get(task.name, [])), trained)
     return list(tasks.values())
 
 

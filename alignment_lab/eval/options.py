@@ -12,17 +12,13 @@ from alignment_lab.questions.prompts import Format, Style
 from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
 from alignment_lab.questions.question import Task
 from alignment_lab.recipe import DataSettings, Distinct, EvalSettings, ModelSettings, Name, NotEmpty, Seed
+from alignment_lab.runs import trained_wordings
 from alignment_lab.settings import Settings, Several, validate
 
-
-class FileOptions(Settings):
-    """How to read a user's file of questions."""
-
-    columns: dict[str, str] = {}
-    answer_base: Literal[0, 1] | None = None
+_FLAGS = {"name": "model", "columns": "column", "methods": "method", "subjects": "subject"}
 
 
-class TaskOptions(FileOptions):
+class TaskOptions(Settings):
     task: Annotated[list[Name], NotEmpty, Distinct]
     data: Path | dict[str, Path] | None = None
     shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0]
@@ -30,12 +26,18 @@ class TaskOptions(FileOptions):
     style: Annotated[Several[Style], NotEmpty, Distinct] = ["plain"]
     demonstrations: Annotated[Several[Literal["own", "word_picking"]], NotEmpty, Distinct] = ["own"]
     draws: PositiveInt = 1
+    subjects: Annotated[Several[str], Distinct] | dict[str, list[str]] = []
     limit: PositiveInt | None = None
     seed: Seed = 0
+    columns: dict[str, str] = {}
+    answer_base: Literal[0, 1] | None = None
     word_picking: DataSettings = DataSettings()
 
     def tasks(self) -> list[Task]:
-        return load_tasks(self.choice(), self.word_picking, self.columns, self.answer_base)
+        return load_tasks(self.choice(), self.word_picking, self.columns, self.answer_base, self._trained())
+
+    def _trained(self) -> list[str]:
+        return []
 
     def settings(self) -> list[Setting]:
         return settings_grid(self.shots, self.format, self.style, self.demonstrations, self.draws)
@@ -45,7 +47,12 @@ class TaskOptions(FileOptions):
 
     def choice(self) -> EvalSettings:
         choice = {"tasks": self.task, "data": self.data or {}, "limit": self.limit, "seed": self.seed}
-        return validate(EvalSettings, choice, "data")
+        subjects = (
+            self.subjects
+            if isinstance(self.subjects, dict)
+            else {Path(t).stem: self.subjects for t in self.task}
+        )
+        return validate(EvalSettings, choice | {"subjects": subjects}, "options")
 
 
 class ModelOptions(ModelSettings):
@@ -58,6 +65,9 @@ class ModelOptions(ModelSettings):
 
 
 class EvalOptions(TaskOptions, ModelOptions):
+    def _trained(self) -> list[str]:
+        return trained_wordings(self.adapter)
+
     def command(self, name: str) -> str:
         """The command line that has these options."""
         return shlex.join(["alignment-lab", name, *self._arguments()])
@@ -65,11 +75,11 @@ class EvalOptions(TaskOptions, ModelOptions):
     def _arguments(self) -> Iterator[str]:
         given = self.model_dump(mode="json", exclude_defaults=True, exclude={"word_picking"})
         for key, value in given.items():
-            flag = "--" + {"name": "model", "columns": "column", "methods": "method"}.get(key, key).replace(
-                "_", "-"
-            )
-            if isinstance(value, dict):
-                value = [f"{name}={each}" for name, each in value.items()]
+            flag = "--" + _FLAGS.get(key, key).replace("_", "-")
+            if key == "columns":
+                value = [f"{ours}={theirs}" for ours, theirs in value.items()]
+            elif isinstance(value, dict):  # by task, as a recipe gives it
+                value = [",".join(each) if isinstance(each, list) else each for each in value.values()]
             for each in value if isinstance(value, list) else [value]:
                 yield from [flag] if each is True else [flag, str(each)]
 

@@ -1,9 +1,8 @@
 """Putting LoRA adapters on a model and taking them off, leaving its weights as they were."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
@@ -45,12 +44,28 @@ def saved_adapter(network: PreTrainedModel, folder: Path | None) -> Iterator[Non
     require_plain_lora(config, str(folder))
     config.inference_mode = True
     with _attached(network, config, str(folder)) as adapted:
-        with explained(str(folder)):
-            weights = load_peft_weights(str(folder), device="cpu")
-        _check_fit(adapted, weights, folder)
-        set_peft_model_state_dict(adapted, weights)
+        _load_weights(adapted, folder)
         adapted.eval()
         yield
+
+
+def start_from(adapted: PeftModel, folder: Path) -> Callable[[], AbstractContextManager[None]]:
+    """Give the adapter the weights in `folder`. Inside the returned context it has them again."""
+    _load_weights(adapted, folder)
+    started = {weight: weight.detach().clone() for weight in adapted.parameters() if weight.requires_grad}
+
+    @contextmanager
+    def as_started() -> Iterator[None]:
+        current = {weight: weight.data for weight in started}
+        try:
+            for weight, data in started.items():
+                weight.data = data
+            yield
+        finally:
+            for weight, data in current.items():
+                weight.data = data
+
+    return as_started
 
 
 def require_plain_lora(config: PeftConfig, source: str) -> None:
@@ -80,8 +95,10 @@ def _attached(network: PreTrainedModel, config: LoraConfig, source: str) -> Iter
         network.eval()
 
 
-def _check_fit(adapted: PeftModel, weights: dict[str, Any], folder: Path) -> None:
-    """PEFT only warns about weights that find no place, and about places that get no weights."""
+def _load_weights(adapted: PeftModel, folder: Path) -> None:
+    """Strictly: PEFT only warns about weights that find no place, and about places that get no weights."""
+    with explained(str(folder)):
+        weights = load_peft_weights(str(folder), device="cpu")
     needed = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     possible = get_peft_model_state_dict(adapted, save_embedding_layers=True)
     wrong = [key for key in needed if key not in weights] + [
@@ -92,3 +109,4 @@ def _check_fit(adapted: PeftModel, weights: dict[str, Any], folder: Path) -> Non
             f"{folder} does not fit this model: {len(wrong)} weights are missing, extra or of another "
             f"shape, such as {wrong[0]}. Give the model that the adapter was trained on."
         )
+    set_peft_model_state_dict(adapted, weights)

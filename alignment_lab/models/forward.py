@@ -37,6 +37,12 @@ def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: 
                 yield members[indices], logits
 
 
+def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Tensor:
+    """(N, V) in the order of `contexts`, for so few that all fit in memory."""
+    indices, chunks = zip(*next_token_logits(model, contexts, budget), strict=True)
+    return torch.cat(chunks)[np.argsort(np.concatenate(indices))]
+
+
 def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], row_tokens: int) -> Iterator[Chunk]:
     """Compute each distinct token once. A row finds its ancestors' keys and values in the cache."""
     tree = PrefixTree(contexts)

@@ -2,11 +2,12 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from alignment_lab.errors import LabError
+from alignment_lab.errors import LabError, suggestion
+from alignment_lab.hashing import digest
 from alignment_lab.questions.question import Question, Task
 
 K = TypeVar("K", bound=Hashable)
@@ -86,14 +87,43 @@ def pooled(task: Task) -> Task:
     )
 
 
+def wording(question: Question) -> str:
+    """A digest of the question and its options in any order. The answer, perhaps unknown, is left out."""
+    return digest(_folded(question.text), sorted(map(_folded, question.options)))
+
+
 def without(questions: Sequence[Question], others: Iterable[Question]) -> list[Question]:
-    """`questions` less those that are among `others`. Answers are not consulted, as some may be unknown."""
-
-    def wording(question: Question) -> tuple[str, frozenset[str]]:
-        return _folded(question.text), frozenset(map(_folded, question.options))
-
     taken = set(map(wording, others))
     return [question for question in questions if wording(question) not in taken]
+
+
+def untrained(task: Task, trained: Collection[str]) -> Task:
+    """The task less the questions and demonstrations with these wordings."""
+    if not trained:
+        return task
+    taken = set(trained)
+    questions, shown = (
+        [q for q in each if wording(q) not in taken] for each in (task.questions, task.demonstrations)
+    )
+    if not questions:
+        raise LabError(
+            f"Every question of {task.name} is trained on. Raise data.test_questions, or score others."
+        )
+    left_out = len(task.questions) - len(questions)
+    partial = ", ".join(
+        filter(None, [task.partial, f"without {left_out:,} trained questions" if left_out else ""])
+    )
+    return replace(task, questions=tuple(questions), demonstrations=tuple(shown), partial=partial)
+
+
+def of_subjects(task: Task, subjects: Sequence[str]) -> Task:
+    known = {question.subject for question in task.questions}
+    for unknown in set(subjects) - known:
+        raise LabError(f"{task.name} has no subject '{unknown}'. {suggestion(unknown, known)}")
+    if not subjects or known == set(subjects):
+        return task
+    questions = tuple(question for question in task.questions if question.subject in subjects)
+    return replace(task, questions=questions, partial=f"only {len(subjects)} of its subjects")
 
 
 def _draw(pool: list[Question], shots: int, draw: int, seed: int, ordered: bool) -> tuple[Question, ...]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from alignment_lab import processes
+from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.masking import TokenRow, token_rows
 from alignment_lab.data_gen.schemes import Scheme
-from alignment_lab.data_gen.word_picking import Example
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
 from alignment_lab.recipe import LoraSettings, TrainSettings
@@ -27,6 +27,8 @@ class Job:
     """In training order: `batch_size` for each step."""
     train: TrainSettings
     lora: LoraSettings
+    parent: Contender | None = None
+    """Whose final adapter it starts from."""
 
     @property
     def label(self) -> str:
@@ -50,7 +52,8 @@ def plan_jobs(
     tokenizer: Any,
     max_length: int,
 ) -> list[Job]:
-    recipe, jobs = variant.recipe, []
+    recipe = variant.recipe
+    jobs: dict[str, Job] = {}
     for name, scheme in schemes.items():
         train = recipe.train.of(scheme.objective)
         if train.batch_size % (parts := train.accumulation_steps * processes.count()):
@@ -63,12 +66,12 @@ def plan_jobs(
         if (longest := max(len(ids) for row in rows for ids in sequences_of(row))) > max_length:
             raise LabError(
                 f"{name} has a training row of {longest} tokens, and the model reads {max_length}. "
-                "Lower data.options, or raise model.max_length."
+                "Shorten the training questions, or raise model.max_length."
             )
-        jobs.append(
-            Job(Contender(name, seed, variant.of(scheme.objective)), scheme, seed, rows, train, recipe.lora)
-        )
-    return jobs
+        parent = jobs[scheme.start_from].contender if scheme.start_from else None
+        values = dict(sorted((variant.of(scheme.objective) | (parent.variant if parent else {})).items()))
+        jobs[name] = Job(Contender(name, seed, values), scheme, seed, rows, train, recipe.lora, parent)
+    return list(jobs.values())
 
 
 def in_training_order(groups: Sequence[list[Example]], rows: int, seed: int) -> list[Example]:

@@ -1,4 +1,4 @@
-"""The untrained model's log-probabilities of DPO responses, computed once for all variants."""
+"""The starting model's log-probabilities of DPO responses, computed once for all variants."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -32,14 +32,14 @@ class Reference:
         self,
         network: PreTrainedModel,
         budget: TokenBudget,
-        untrained: Callable[[], AbstractContextManager[object]],
+        as_started: Callable[[], AbstractContextManager[object]],
         contexts: Sequence[Ints],
         tokens: Ints,
     ) -> list[float]:
-        """Of each token after its context. Inside `untrained()`, `network` must be the reference model."""
+        """Of each token after its context. Inside `as_started()`, `network` must be the reference model."""
         keys = [(context.tobytes(), token) for context, token in zip(contexts, tokens.tolist(), strict=True)]
         while self._reached < max(map(len, self._variants)) and any(key not in self._known for key in keys):
-            with untrained():
+            with as_started():
                 budget.fit(lambda: self._compute_next_rows(network, budget.tokens))
         return [self._known[key] for key in keys]
 

@@ -20,19 +20,39 @@ from trl.trainer.utils import FusedCausalLMOutput
 
 from alignment_lab.data_gen.masking import IGNORED
 from alignment_lab.models.budget import TokenBudget
-from alignment_lab.models.forward import next_token_logits
+from alignment_lab.models.forward import all_logits
 from alignment_lab.models.prefix_tree import Ints, PrefixTree
+from alignment_lab.training.anchor import Anchor, Held, kl_from
 
 
-class _PreparedRows:
-    """Takes rows as they are. TRL's own preparation would add an EOS, truncate, and drop rows silently."""
+class _Additions:
+    """What we change in both trainers."""
 
     args: Any
+    accelerator: Any
     optimizer: Any
+    _metrics: Any
     steps_before = 0
     """Taken by an earlier trainer, whose work this one resumes."""
 
+    anchor: Anchor | None = None
+
+    def compute_loss(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        trl_loss = partial(super().compute_loss, model, inputs, *args, **kwargs)  # type: ignore[misc]
+        if not self.anchor:
+            return trl_loss()
+        rows = self.args.per_device_train_batch_size  # in DPO, the chosen responses come first
+        held = self.anchor.hold(inputs["input_ids"][:rows], inputs["attention_mask"][:rows])
+        loss = trl_loss()
+        assert held.kl is not None
+        kl = held.kl.mean().to(loss.device)
+        self._metrics["train"]["anchor_kl"].append(self.accelerator.gather(kl.detach()).mean().item())
+        # SFT's loss is already a share of the whole step's. DPO's is divided by the trainer afterwards.
+        share = self.args.gradient_accumulation_steps if isinstance(self, SFTTrainer) else 1
+        return loss + self.anchor.weight * kl / share
+
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        """TRL's own would add an EOS, truncate, and drop rows silently."""
         return dataset
 
     def _send_telemetry(self) -> None:
@@ -47,11 +67,11 @@ class _PreparedRows:
         return self.lr_scheduler
 
 
-class SftTrainer(_PreparedRows, SFTTrainer):
+class SftTrainer(_Additions, SFTTrainer):
     pass
 
 
-class DpoTrainer(_PreparedRows, DPOTrainer):
+class DpoTrainer(_Additions, DPOTrainer):
     def use_reference(self, logprobs: Callable[[Sequence[Ints], Ints], Sequence[float]]) -> None:
         """Stand `logprobs(contexts, next_tokens)` in for the reference model."""
 
@@ -64,15 +84,16 @@ class DpoTrainer(_PreparedRows, DPOTrainer):
 
 
 @contextmanager
-def shared_prefixes(network: PreTrainedModel, budget: TokenBudget) -> Iterator[None]:
+def shared_prefixes(network: PreTrainedModel, budget: TokenBudget, anchor: Anchor | None) -> Iterator[None]:
     """Enter once the trainer is built. Leaving also removes the wrapper that TRL put on `forward`."""
     wrapped = network.forward
 
     def forward(*args: Any, fused_lm_head: bool = False, **inputs: Any) -> Any:
         if not fused_lm_head:
             return wrapped(*args, **inputs)
+        held = anchor.held if anchor else None
         return budget.fit(
-            lambda: _label_logprobs(network, inputs["input_ids"], inputs["labels"], budget.tokens)
+            lambda: _label_logprobs(network, inputs["input_ids"], inputs["labels"], budget.tokens, held)
         )
 
     network.forward = forward
@@ -85,24 +106,36 @@ def shared_prefixes(network: PreTrainedModel, budget: TokenBudget) -> Iterator[N
 
 
 def _label_logprobs(
-    network: PreTrainedModel, input_ids: Tensor, labels: Tensor, budget: int
+    network: PreTrainedModel, input_ids: Tensor, labels: Tensor, budget: int, held: Held | None
 ) -> FusedCausalLMOutput:
-    """The per-token fields of TRL's fused head, each (B, T - 1) and zero where there is no label."""
+    """The per-token fields of TRL's fused head, each (B, T - 1) and zero where there is no label.
+
+    The anchor's positions ride along in the same pass, after the labelled ones.
+    """
     places, contexts, targets = _labelled(input_ids, labels)
+    if held:
+        contexts, targets = contexts + held.contexts, np.pad(targets, (0, len(held.contexts)))
+
+    def read(group: Ints) -> dict[str, Tensor]:
+        logits = all_logits(network, [contexts[i] for i in group], budget)
+        fields = _fields(logits, targets[group])
+        if held:
+            base = held.base_logprobs[np.maximum(group - len(places), 0)]
+            fields["kl"] = kl_from(base, logits.log_softmax(dim=-1))
+        return fields
+
     groups = PrefixTree(contexts).groups(budget)
     # Over budget, each group is computed again in the backward pass, so only one's activations are held.
-    run = _fields if len(groups) == 1 else partial(checkpoint, _fields, use_reentrant=False)
-    parts = [run(network, [contexts[i] for i in group], targets[group], budget) for group in groups]
-    ordered = places[np.concatenate(groups)]
-    fields = {name: _spread(torch.cat([part[name] for part in parts]), ordered, labels) for name in parts[0]}
-    return FusedCausalLMOutput(**fields, label_mask=labels[:, 1:] != IGNORED)
+    parts = [checkpoint(read, group, use_reentrant=False) if groups[1:] else read(group) for group in groups]
+    order = np.argsort(np.concatenate(groups))
+    fields = {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+    if held:
+        held.kl = fields.pop("kl")[len(places) :]
+    spread = {name: _spread(values[: len(places)], places, labels) for name, values in fields.items()}
+    return FusedCausalLMOutput(**spread, label_mask=labels[:, 1:] != IGNORED)
 
 
-def _fields(
-    network: PreTrainedModel, contexts: Sequence[Ints], targets: Ints, budget: int
-) -> dict[str, Tensor]:
-    indices, chunks = zip(*next_token_logits(network, contexts, budget), strict=True)
-    logits = torch.cat(chunks)[np.argsort(np.concatenate(indices))]
+def _fields(logits: Tensor, targets: Ints) -> dict[str, Tensor]:
     wanted = torch.as_tensor(targets, device=logits.device)
     logprobs = logits.log_softmax(dim=-1)
     with torch.no_grad():

@@ -14,8 +14,9 @@ from trl import DPOConfig, SFTConfig
 
 from alignment_lab import processes
 from alignment_lab.errors import LabError
-from alignment_lab.models.adapters import new_adapter
+from alignment_lab.models.adapters import new_adapter, start_from
 from alignment_lab.models.budget import TokenBudget
+from alignment_lab.training.anchor import Anchor
 from alignment_lab.training.checkpoints import Checkpointer, Progress, StepLog
 from alignment_lab.training.plan import Job
 from alignment_lab.training.reference import Reference
@@ -30,13 +31,16 @@ def train_job(
     budget: TokenBudget,
     folder: Path,
     on_step: Callable[[StepLog], None],
+    start: Path | None = None,
 ) -> Progress:
     """Train to the end from wherever `folder` says the job stands. `network` is left as it was."""
 
     def attempt() -> Progress:
         progress = processes.on_main(lambda: Progress.load(folder))
         if not progress.finished:
-            with trainer_for(network, tokenizer, job.after(len(progress.log)), reference, budget) as trainer:
+            with trainer_for(
+                network, tokenizer, job.after(len(progress.log)), reference, budget, start
+            ) as trainer:
                 trainer.steps_before = len(progress.log)
                 trainer.add_callback(Checkpointer(trainer, job, progress, folder, on_step))
                 trainer.train()
@@ -55,9 +59,14 @@ def train_job(
 
 @contextmanager
 def trainer_for(
-    network: PreTrainedModel, tokenizer: Any, job: Job, reference: Reference, budget: TokenBudget
+    network: PreTrainedModel,
+    tokenizer: Any,
+    job: Job,
+    reference: Reference,
+    budget: TokenBudget,
+    start: Path | None = None,
 ) -> Iterator[Any]:
-    """TRL's trainer for `job`, on a new adapter and the shared-prefix forward."""
+    """TRL's trainer for `job`, on the shared-prefix forward. The adapter is new, or a copy of `start`."""
     set_seed(job.seed)
     _disable_dropout(network)
     with new_adapter(network, job.lora) as adapted, tempfile.TemporaryDirectory() as scratch:
@@ -71,10 +80,14 @@ def trainer_for(
             trainer = (SftTrainer if job.scheme.objective == "sft" else DpoTrainer)(args=arguments, **parts)
         except (ValueError, NotImplementedError) as error:
             raise LabError(f"TRL refuses the settings of {job.label}: {error}") from error
+        # Only now, or TRL would find a trained adapter and make a second one to serve as its reference.
+        as_started = start_from(adapted, start) if start else adapted.disable_adapter
         if isinstance(trainer, DpoTrainer):
-            trainer.use_reference(partial(reference.logprobs, network, budget, adapted.disable_adapter))
+            trainer.use_reference(partial(reference.logprobs, network, budget, as_started))
+        if job.scheme.anchor:
+            trainer.anchor = Anchor(job.scheme.anchor, job.rows, network, budget, adapted.disable_adapter)
         trainer.remove_callback(PrinterCallback)
-        with shared_prefixes(network, budget):
+        with shared_prefixes(network, budget, trainer.anchor):
             yield trainer
 
 

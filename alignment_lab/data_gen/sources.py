@@ -1,0 +1,54 @@
+"""The questions that a study trains on: generated ones, or those of a task or a user's file."""
+
+import random
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+
+from alignment_lab.data_gen.examples import Example, in_groups
+from alignment_lab.data_gen.word_picking import TASK_NAME, generate
+from alignment_lab.errors import LabError
+from alignment_lab.questions.question import Question
+from alignment_lab.questions.sampling import stratified_order, without, wording
+from alignment_lab.questions.tasks import load_task
+from alignment_lab.recipe import Recipe
+
+_RESERVED_SHARE = 5  # at most one question in five is kept back
+
+
+class TrainingSource:
+    def __init__(self, recipe: Recipe) -> None:
+        self._data, self._folder = recipe.data, recipe.eval.data_for(recipe.data.task)
+
+    def groups(self, seed: int) -> list[list[Example]]:
+        """In training order."""
+        rng = random.Random(f"train {seed}")
+        questions: Iterable[Question]
+        if self._data.task == TASK_NAME:
+            questions = islice(generate(self._data, "train", rng), self._data.questions)
+        else:
+            questions = rng.sample(self._pool, len(self._pool))
+        return in_groups(questions, self._data.rotations, rng, seed)
+
+    def wordings(self) -> list[str]:
+        """Digests of the questions that no task may score. Word picking needs none: its words are split."""
+        return [] if self._data.task == TASK_NAME else sorted({wording(question) for question in self._pool})
+
+    @cached_property
+    def _pool(self) -> list[Question]:
+        """The same for every seed and whatever is scored, so that adding either changes no adapter."""
+        data, task = self._data, load_task(self._data.task, self._folder)
+        order = stratified_order(task.questions, "training")
+        reserved = min(data.test_questions, -(-len(order) // _RESERVED_SHARE))
+        pool = without(order[reserved:], order[:reserved])[: data.questions]
+        if not pool:
+            raise LabError(f"data.task: {data.task} has too few questions to train on some and score others.")
+        for question in pool:
+            if data.counterbalance and len(question.options) != data.options:
+                raise LabError(
+                    f"data.task: question {question.id} has {len(question.options)} options, and "
+                    f"counterbalancing needs data.options={data.options} in each. Change that key, or set "
+                    "data.counterbalance=false."
+                )
+        return [replace(question, subject=question.subject or task.topic) for question in pool]

@@ -1,0 +1,54 @@
+import csv
+import re
+import shlex
+
+import pytest
+from parts import ROOT
+from typer.testing import CliRunner
+
+from alignment_lab.cli import app
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    page = (ROOT / "docs/guide.md").read_text().replace("HuggingFaceTB/SmolLM2-135M", str(tiny_model))
+    (tmp_path / "mine.yaml").write_text(*blocks(page, "yaml"))
+    sums = "".join(f"{n} + 1?,{n + 1},{n + 2},{n},A\n" for n in range(100))
+    (tmp_path / "exam.csv").write_text(blocks(page, "csv")[0] + sums)
+    (tmp_path / "new.csv").write_text("question,A,B,C\n200 + 1?,201,202,200\n")
+    commands = [shlex.split(block.replace("\\\n", "")) for block in blocks(page, "sh")]
+    assert len(commands) == 4
+    for _, *arguments in commands:
+        assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    with (tmp_path / "answers.csv").open(encoding="utf-8-sig") as file:
+        (answer,) = csv.DictReader(file)
+    assert answer["option"] == ["201", "202", "200"]["ABC".index(answer["answer"])]
+    assert 1 / 3 <= float(answer["confidence"]) <= 1
+
+
+def test_the_example_on_plain_arrays_gives_the_temperature_that_it_states():
+    names = {}
+    exec(blocks((ROOT / "docs/calibration.md").read_text(), "python")[-1], names)
+    assert names["fitted"].temperature == pytest.approx(2.0)
+
+
+def test_every_link_between_the_pages_leads_to_a_heading():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
+    ]
+    assert len(links) > 20
+    for page, link in links:
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.is_file(), (page.name, link)
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                link
+            )
