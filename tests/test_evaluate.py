@@ -102,7 +102,12 @@ def test_a_repeat_is_reused_but_never_after_anything_that_matters_has_changed(by
 
 @pytest.mark.parametrize(
     "options",
-    [{"use_dora": True}, {"target_modules": ["lm_head", "q_proj"]}, {"modules_to_save": ["lm_head", "norm"]}],
+    [
+        {"use_dora": True},
+        {"use_rslora": True, "lora_bias": True, "lora_dropout": 0.5},
+        {"target_modules": ["lm_head", "q_proj"]},
+        {"modules_to_save": ["lm_head", "norm"]},
+    ],
 )
 def test_adapters_from_elsewhere_score_as_in_peft(options, tiny_model, byte_level, quiz, tmp_path):
     adapter = save_lora(tiny_network(), tmp_path / "adapter", **options)

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import plain_logprobs, tiny_network
 
+from alignment_lab.models import llama
 from alignment_lab.models.architectures import SHARING_FAMILIES, sharing_length
 from alignment_lab.models.forward import next_token_logits
 from alignment_lab.models.prefix_tree import PrefixTree
@@ -80,7 +81,45 @@ def test_every_family_that_shares_prefixes_equals_its_plain_forward(family):
     assert_equals_plain(network, row_tokens=[7, 512])
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 16,
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "num_key_value_heads": 4,
+            "head_dim": 16,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "hidden_act": "gelu",
+        },
+        {
+            "num_key_value_heads": 1,
+            "rope_parameters": LLAMA_3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}},
+    ],
+)
+def test_llamas_direct_path_equals_its_plain_forward_in_every_shape(options, monkeypatch):
+    monkeypatch.setattr(llama, "_BLOCK", 5)
+    network = tiny_network(**options)
+    assert llama.applies(network)
+    assert_equals_plain(network, row_tokens=[1, 16, 512])
+
+
+def test_a_hook_on_one_of_llamas_layers_is_not_passed_over():
+    network = tiny_network()
+    network.model.layers[0].mlp.register_forward_hook(lambda *call: -call[2])
+    assert_equals_plain(network, row_tokens=[7, 512])
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_eager_attention_obeys_the_tree_mask(family):
     assert_equals_plain(tiny_network(family, attention="eager"), row_tokens=[1, 512])
 
@@ -97,17 +136,19 @@ def test_a_row_may_be_longer_than_the_table_of_absolute_positions():
     assert_equals_plain(tiny_network("gpt2", max_position_embeddings=33), row_tokens=[40, 512])
 
 
-def test_each_distinct_token_goes_through_the_model_once():
-    network, contexts, seen = tiny_network(), branching_contexts(), []
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_each_distinct_token_goes_through_the_model_once(family):
+    network, contexts, seen = tiny_network(family), branching_contexts(), []
     network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     ours(network, contexts, row_tokens=9)
     assert sum(seen) == len({tuple(context[: n + 1]) for context in contexts for n in range(len(context))})
     assert max(seen) <= 9
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("row_tokens", [6, 512])
-def test_gradients_equal_the_plain_forward_also_across_rows(row_tokens):
-    network, contexts = tiny_network(), branching_contexts()
+def test_gradients_equal_the_plain_forward_also_across_rows(row_tokens, family):
+    network, contexts = tiny_network(family), branching_contexts()
     weights = list(network.parameters())
     plain = sum(network(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
     shared = ours(network, contexts, row_tokens).log_softmax(-1)[:, 5].sum()

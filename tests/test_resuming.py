@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import LlamaForCausalLM
 
 import alignment_lab as lab
 from alignment_lab.commands import harness
@@ -53,20 +52,18 @@ def test_jobs_that_want_the_same_work_at_the_same_time_do_not_corrupt_it(interru
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """Calls `passes.hook(tokens, output)` after each forward pass of a Llama."""
-    forward = LlamaForCausalLM.forward
+def passes():
+    """Calls `passes.hook(tokens, output)` in each pass of a model: at the embeddings, and at the head."""
 
-    def watched(self, input_ids=None, cache=None, **inputs):
-        output = forward(
-            self, input_ids=input_ids, **({"cache": cache} if cache is not None else {}), **inputs
-        )
-        watched.hook(input_ids.numel(), output)
-        return output
+    def watch(module, inputs, output):
+        if isinstance(module, torch.nn.Embedding):
+            watch.hook(inputs[0].numel(), output)
+        elif getattr(module, "out_features", None) == 600:
+            watch.hook(0, output)
 
-    watched.hook = lambda *_: None
-    monkeypatch.setattr(LlamaForCausalLM, "forward", watched)
-    return watched
+    watch.hook = lambda *_: None
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        yield watch
 
 
 def figures(rows):
@@ -123,8 +120,8 @@ def test_running_out_of_memory_shrinks_the_budget_and_changes_no_result(small, p
     def scarce(tokens, output):
         if tokens > 130:
             raise torch.OutOfMemoryError
-        if output.logits.requires_grad:
-            output.logits.register_hook(fail_once_in_backward)
+        if output.requires_grad:
+            output.register_hook(fail_once_in_backward)
 
     passes.hook = scarce
     rows = lab.study("quickstart", [*small, *TWO], out=tmp_path / "scarce").rows

@@ -63,9 +63,10 @@ def trained(network, tokenizer, job, reference, parent):
     )
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"], ids=["direct path", "the path of GPUs"])
 @pytest.mark.parametrize("name", PAPER_SCHEMES)
-def test_loss_gradients_and_metrics_equal_stock_trl(name, byte_level):
-    assert_matches_stock(name, tiny_network(), byte_level)
+def test_loss_gradients_and_metrics_equal_stock_trl(name, family, byte_level):
+    assert_matches_stock(name, tiny_network(family), byte_level)
 
 
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, PreTrainedModel
 
+from alignment_lab.models import llama
 from alignment_lab.models.architectures import fixed_rope_length, sharing_length
 from alignment_lab.models.prefix_tree import Ints, PrefixTree
 
@@ -26,14 +27,13 @@ def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: 
     At most `budget` tokens go through at a time, unless one plain row is longer. Gradients flow if
     they are enabled. The contexts share one dtype and none is empty.
     """
-    row_tokens = min(budget, CPU_ROW_TOKENS) if model.device.type == "cpu" else budget
     lengths = np.array([len(context) for context in contexts])
     shared = lengths <= sharing_length(model)
     rescaled = lengths > fixed_rope_length(model.config)
     for run, chosen in ((_tree_rows, shared), (_plain_rows, ~shared & ~rescaled), (_plain_rows, rescaled)):
         members = np.flatnonzero(chosen)
         if len(members):
-            for indices, logits in run(model, [contexts[i] for i in members], row_tokens):
+            for indices, logits in run(model, [contexts[i] for i in members], budget):
                 yield members[indices], logits
 
 
@@ -43,9 +43,14 @@ def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) ->
     return torch.cat(chunks)[np.argsort(np.concatenate(indices))]
 
 
-def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], row_tokens: int) -> Iterator[Chunk]:
+def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Compute each distinct token once. A row finds its ancestors' keys and values in the cache."""
     tree = PrefixTree(contexts)
+    if llama.applies(model):
+        for ending, states in llama.final_states(model, tree.rows(min(budget, llama.ROW_TOKENS))):
+            yield ending, model.get_output_embeddings()(states).float()
+        return
+    row_tokens = min(budget, CPU_ROW_TOKENS) if model.device.type == "cpu" else budget
     cache = DynamicCache() if len(tree.tokens) > row_tokens else None
     # transformers renamed this argument within the range of versions that we support.
     cache_argument = (
@@ -71,13 +76,13 @@ def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], row_tokens: int
             yield row.contexts, logits
 
 
-def _plain_rows(model: PreTrainedModel, contexts: Sequence[Ints], row_tokens: int) -> Iterator[Chunk]:
+def _plain_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Ordinary batches, padded on the right, where a causal model cannot see the padding."""
     branches = sorted(PrefixTree(contexts).branches(), key=lambda branch: -len(contexts[branch[-1]]))
     start = 0
     while start < len(branches):
         width = len(contexts[branches[start][-1]])
-        batch = branches[start : start + max(1, row_tokens // width)]
+        batch = branches[start : start + max(1, budget // width)]
         start += len(batch)
         tokens, mask = np.zeros((2, len(batch), width), dtype=int)
         for index, branch in enumerate(batch):
