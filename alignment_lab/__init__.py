@@ -6,27 +6,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from alignment_lab.calibration.calibrator import Calibrator
     from alignment_lab.commands.calibrate import calibrate, calibrate_recipe
+    from alignment_lab.commands.compare import compare
     from alignment_lab.commands.data import generate_data
     from alignment_lab.commands.evaluate import evaluate
     from alignment_lab.commands.predict import predict
     from alignment_lab.commands.refit import refit
     from alignment_lab.commands.rehearsal import dry_run
+    from alignment_lab.commands.report import write_report
     from alignment_lab.commands.show import show_examples
     from alignment_lab.commands.study import study
+    from alignment_lab.commands.track import track
     from alignment_lab.commands.train import train
     from alignment_lab.errors import LabError
     from alignment_lab.eval.predictions import Predictions
+    from alignment_lab.report.comparison import Comparison
     from alignment_lab.report.results import Results
     from alignment_lab.training.callback import CalibrationCallback
 
 __all__ = [
     "CalibrationCallback",
     "Calibrator",
+    "Comparison",
     "LabError",
     "Predictions",
     "Results",
     "calibrate",
     "calibrate_recipe",
+    "compare",
     "dry_run",
     "evaluate",
     "generate_data",
@@ -34,7 +40,9 @@ __all__ = [
     "refit",
     "show_examples",
     "study",
+    "track",
     "train",
+    "write_report",
 ]
 
 # Imported on first use, so that the package and its metrics load without torch.
@@ -54,6 +62,10 @@ _HOMES = {
     "show_examples": "commands.show",
     "study": "commands.study",
     "train": "commands.train",
+    "Comparison": "report.comparison",
+    "compare": "commands.compare",
+    "track": "commands.track",
+    "write_report": "commands.report",
 }
 
 

@@ -46,6 +46,7 @@ Overrides = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe: train.max_steps=20")
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The run directory. What it holds is reused.")]
+RunDir = Annotated[Path, Argument(metavar="RUN_DIR", help="Finished or not.")]
 ModelName = Annotated[str, text("ID|DIR", "A causal language model.")]
 Methods = Annotated[
     list[str] | None, text("NAME", "Some of: temperature, constant, kde, base-kl, daca.", "--method")
@@ -209,6 +210,51 @@ def predict(
     with redirect_stdout(sys.stderr):
         answers = lab.predict(model, calibrator, questions, out=out, force=force, **given(options))
     print(out or "\n".join(map(json.dumps, answers)))
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="Finished or not.")],
+    by: Annotated[str | None, text("KEY", "Lay a sweep out along this key: learning_rate.")] = None,
+    format: Annotated[str, text("NAME", "text (default), markdown, csv, latex or json.")] = "text",
+    force: Annotated[bool, Option("--force", help="Pair even if prompts or precision differ.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Set each scheme against its base model, with paired intervals."""
+    comparison, format = lab.compare(runs, by=by, force=force), "json" if as_json else format
+    print(comparison.table(format))
+    for caution in comparison.cautions if format in ("csv", "json") else ():
+        print(f"! {caution}", file=sys.stderr)
+
+
+@app.command()
+def report(
+    run: RunDir,
+    pdf: Annotated[bool, Option("--pdf", help="Save each figure as PDF too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's figures and report.html again, with no model."""
+    _print_results(lab.write_report(run, pdf=pdf), as_json)
+
+
+@app.command()
+def track(
+    run: RunDir,
+    mode: Annotated[str | None, text("offline|online", "Otherwise WANDB_MODE, or offline.")] = None,
+    project: Annotated[str | None, text("NAME")] = None,
+    entity: Annotated[str | None, text("NAME")] = None,
+    adapters: Annotated[bool, Option("--adapters", help="Upload the final adapters.")] = False,
+    questions: Annotated[bool, Option("--questions", help="Keep question text in the report.")] = False,
+) -> None:
+    """Build a run directory's wandb runs from its files, with no model."""
+    options = {
+        "mode": mode,
+        "project": project,
+        "entity": entity,
+        "adapters": adapters,
+        "questions": questions,
+    }
+    print("\n".join(lab.track(run, **given(options))))
 
 
 @app.command()

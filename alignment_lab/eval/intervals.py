@@ -1,6 +1,7 @@
 """How far a figure can be trusted: bootstrap intervals, and the ECE that sampling alone produces."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from alignment_lab.eval.metrics import (
 )
 
 RESAMPLES = 1000
+NORMAL_95 = 1.959964
 _DRAWS_AT_ONCE = 2**17  # Bounds the memory of the simulation, and keeps it in the cache.
 
 
@@ -35,15 +37,38 @@ def bootstrap(
     A statistic receives (R, N) counts: how often each of R resamples drew each question. They depend
     only on `n` and `seed`. Those on which a statistic is NaN are left out, and None means that all were.
     """
-    n, rng = as_count("n", n), _generator(seed)
-    values = np.empty((as_count("resamples", resamples), len(statistics)))
+    blocks = [
+        [np.broadcast_to(statistic(counts), len(counts)) for statistic in statistics.values()]
+        for counts in resample_counts(n, seed=seed, resamples=resamples)
+    ]
+    values = (np.concatenate(column) for column in zip(*blocks, strict=True))
+    return {name: _central_95(column) for name, column in zip(statistics, values, strict=True)}
+
+
+def resample_counts(n: int, *, seed: int = 0, resamples: int = RESAMPLES) -> Iterator[Floats]:
+    """How often each resample drew each of `n` questions, in blocks of (a few resamples, N)."""
+    n, resamples, rng = as_count("n", n), as_count("resamples", resamples), _generator(seed)
     step = max(1, _DRAWS_AT_ONCE // n)
-    for block in np.split(values, range(step, len(values), step)):
-        drawn = rng.integers(n, size=(len(block), n)) + n * np.arange(len(block))[:, None]
-        counts = np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
-        for column, statistic in zip(block.T, statistics.values(), strict=True):
-            column[:] = statistic(counts)
-    return {name: _central_95(column) for name, column in zip(statistics, values.T, strict=True)}
+    for start in range(0, resamples, step):
+        size = min(step, resamples - start)
+        drawn = rng.integers(n, size=(size, n)) + n * np.arange(size)[:, None]
+        yield np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
+
+
+@cache
+def student_95(degrees: int) -> float:
+    """Student's t that leaves 2.5% in each tail. With t = sqrt(v) tan(x), x has density cos(x)^(v - 1)."""
+    angles = np.linspace(0, min(np.pi / 2, 12 / np.sqrt(as_count("degrees", degrees))), 4001)
+    density = np.cos(angles) ** (degrees - 1)
+    mass = np.concatenate([[0.0], np.cumsum(density[1:] + density[:-1])])
+    return float(np.sqrt(degrees) * np.tan(np.interp(0.95 * mass[-1], mass, angles)))
+
+
+def wilson_95(share: float, n: int) -> tuple[float, float]:
+    """Wilson's interval for a share of `n`, which keeps a width at 0 and at 1."""
+    weight = NORMAL_95**2 / n
+    centre, reach = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    return float((centre - reach) / (1 + weight)), float((centre + reach) / (1 + weight))
 
 
 def ece_noise_floor(

@@ -6,7 +6,9 @@ from textwrap import fill
 
 from alignment_lab.eval.summary import Row
 from alignment_lab.report.cautions import at_chance
-from alignment_lab.report.table import WIDTH
+from alignment_lab.report.layout import task_name
+from alignment_lab.report.markup import WIDTH, Table, aligned, warned
+from alignment_lab.report.table import number
 
 BADLY_CALIBRATED = 0.1
 HEADINGS = ["method", "T", "accuracy", "confidence", "ECE", "95% interval", "T sd", "ECE sd"]
@@ -15,14 +17,13 @@ LEGEND = "Figures are for the first draw of examples, and 'sd' is over all draws
 
 def cases(rows: Sequence[Row]) -> list[list[Row]]:
     """The rows of each task and setting, `none` first."""
-    return [list(same) for _, same in groupby(rows, lambda row: row["predictions"])]
+    return [list(same) for _, same in groupby(rows, lambda row: (row.get("runs"), row["predictions"]))]
 
 
 def title(rows: Sequence[Row]) -> str:
     row = rows[0]
-    partial = f" (PARTIAL: {row['partial']})" if row["partial"] else ""
     setting = f"{row['shots']}-shot, {row['format']}, {row['style']}"
-    return f"{row['task']}{partial}: {row['n']:,} questions, {setting}"
+    return f"{task_name(row)}: {row['n']:,} questions, {setting}"
 
 
 def cells(rows: Sequence[Row]) -> Iterator[list[str]]:
@@ -31,9 +32,9 @@ def cells(rows: Sequence[Row]) -> Iterator[list[str]]:
             raw = row["method"] == "none" and not suffix
             low, high = row["intervals"][f"ece{suffix}"]
             figures = [f"{row[key]:.3f}" for key in ("accuracy", f"confidence{suffix}", f"ece{suffix}")]
-            spreads = [_optional(row["spread"]["temperature"], 2), _optional(row["spread"]["ece"], 3)]
+            spreads = [number(row["spread"]["temperature"], 2), number(row["spread"]["ece"], 3)]
             name = "none, raw" if raw else row["method"]
-            yield [name, _optional(row["temperature"], 2), *figures, f"{low:.3f}-{high:.3f}", *spreads]
+            yield [name, number(row["temperature"], 2), *figures, f"{low:.3f}-{high:.3f}", *spreads]
 
 
 def cautions(rows: Sequence[Row]) -> Iterator[str]:
@@ -52,18 +53,13 @@ def cautions(rows: Sequence[Row]) -> Iterator[str]:
         yield "Each subject has its own fit, and T is their median."
 
 
+def method_table(case: Sequence[Row]) -> Table:
+    return Table(title(case), HEADINGS, list(cells(case)), list(cautions(case)))
+
+
 def calibration_text(rows: Sequence[Row]) -> str:
-    blocks = []
-    for case in cases(rows):
-        grid = [HEADINGS, *cells(case)]
-        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]) for name, *rest in grid
-        ]
-        notes = [fill(text, WIDTH, initial_indent="! ", subsequent_indent="  ") for text in cautions(case)]
-        blocks.append("\n".join([fill(title(case), WIDTH), *lines, *notes]))
+    blocks = [
+        "\n".join([fill(table.title, WIDTH), *aligned([table.headings, *table.rows]), *warned(table.notes)])
+        for table in map(method_table, cases(rows))
+    ]
     return "\n\n".join([*blocks, fill(LEGEND, WIDTH)])
-
-
-def _optional(value: float | None, digits: int) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"

@@ -12,7 +12,7 @@ CEILING = 0.95
 
 def block_cautions(block: Block) -> list[str]:
     return [
-        *_difficulty(block),
+        *(text for base in _zero_shot_bases(block) for text in _difficulty(base)),
         *dict.fromkeys(text for line in block.lines for text in _line_cautions(line)),
     ]
 
@@ -23,7 +23,8 @@ def study_cautions(blocks: Sequence[Block]) -> list[str]:
     if not steps or not any(line.is_base for line in blocks[0].lines):
         return []
     reasons = []
-    if all(at_chance(line.first) for block in blocks if (line := _zero_shot_base(block))):
+    bases = [line for block in blocks for line in _zero_shot_bases(block)]
+    if bases and all(at_chance(line.first) for line in bases):
         reasons.append("the base model is at chance level")
     if len(steps) > 1:
         reasons.append("the schemes stopped at unequal steps")
@@ -35,22 +36,20 @@ def study_cautions(blocks: Sequence[Block]) -> list[str]:
     ]
 
 
-def _difficulty(block: Block) -> Iterator[str]:
-    base = _zero_shot_base(block)
-    if base is None:
-        return
+def _difficulty(base: Line) -> Iterator[str]:
+    model = base.name if base.first["variant"] else "The base model"
     accuracy, is_synthetic = base.first["accuracy"], base.first["task"] == "word_picking"
     if at_chance(base.first):
         consequence = (
             "Choice and Mixed schemes must first teach it the task" if is_synthetic else "it is guessing"
         )
         yield (
-            f"The base model is at chance here ({accuracy:.2f}, within noise of {base.first['chance']:.2f} "
+            f"{model} is at chance here ({accuracy:.2f}, within noise of {base.first['chance']:.2f} "
             f"or under it): {consequence}."
         )
     elif is_synthetic and accuracy >= CEILING:
         yield (
-            f"The base model is at ceiling here ({accuracy:.2f}): Choice and Mixed schemes can only sharpen "
+            f"{model} is at ceiling here ({accuracy:.2f}): Choice and Mixed schemes can only sharpen "
             "what it knows. Set data.distractors=lookalike or raise data.options."
         )
 
@@ -70,8 +69,8 @@ def _line_cautions(line: Line) -> Iterator[str]:
         yield f"{whose}{skipped:,} questions are longer than the model's context and were skipped."
 
 
-def _zero_shot_base(block: Block) -> Line | None:
-    return next((line for line in block.lines if line.is_base and not line.first["shots"]), None)
+def _zero_shot_bases(block: Block) -> list[Line]:
+    return [line for line in block.lines if line.is_base and not line.first["shots"]]
 
 
 def at_chance(row: Row) -> bool:

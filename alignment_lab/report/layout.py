@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import mean, stdev
+from typing import TypeVar
 
 from alignment_lab.data_gen.schemes import BASE
 from alignment_lab.eval.summary import Row
@@ -17,6 +18,8 @@ HEADINGS = {
     "letter_mass": "letter mass",
     "format_prob": "format prob",
 }
+TITLES = HEADINGS | {"drift": "answer drift"}
+T = TypeVar("T")
 _TASK_KINDS = {"general_knowledge": "model-written", "word_picking": "held-out words"}
 
 
@@ -31,13 +34,20 @@ class Line:
 
     @property
     def name(self) -> str:
-        row = self.first
-        return Contender(row["scheme"], None, row["variant"], row.get("family"), row.get("stage")).name
+        return contender_of(self.first).name
 
     @property
     def label(self) -> str:
-        shots = f", {self.first['shots']}-shot" if self.first["shots"] else ""
-        return self.name + shots + ("" if self.first["demonstrations"] == "own" else " borrowed")
+        return self.full_label if self.first["shots"] else self.name
+
+    @property
+    def setting(self) -> str:
+        """Named even when it is zero-shot."""
+        return f"{self.first['shots']}-shot" + ("" if self.first["demonstrations"] == "own" else " borrowed")
+
+    @property
+    def full_label(self) -> str:
+        return f"{self.name}, {self.setting}"
 
     @property
     def is_base(self) -> bool:
@@ -50,8 +60,10 @@ class Line:
 
     @property
     def repeats(self) -> str:
-        counts = {name: len({row[name] for row in self.rows}) for name in ("seed", "draw")}
-        return " x ".join(f"{count} {name}s" for name, count in counts.items() if count > 1)
+        return " x ".join(f"{self.count(key)} {key}s" for key in ("seed", "draw") if self.count(key) > 1)
+
+    def count(self, key: str) -> int:
+        return len({row[key] for row in self.rows} - {None})
 
     def mean(self, metric: str) -> float | None:
         return None if self.first[metric] is None else mean(row[metric] for row in self.rows)
@@ -73,21 +85,40 @@ class Block:
 
     @property
     def title(self) -> str:
-        row = self.first
-        kind = f"PARTIAL: {row['partial']}" if row["partial"] else _TASK_KINDS.get(row["task"])
-        counts = sorted({line.first["n"] for line in self.lines})
-        n = " to ".join(f"{count:,}" for count in dict.fromkeys([counts[0], counts[-1]]))
-        return f"{row['task']}{f' ({kind})' if kind else ''}: {n} questions, {row['format']}, {row['style']}"
+        return task_title(self.first, [line.first["n"] for line in self.lines])
+
+
+def contender_of(row: Row) -> Contender:
+    return Contender(row["scheme"], row["seed"], row["variant"], row.get("family"), row.get("stage"))
+
+
+def task_name(row: Row) -> str:
+    """With what a reader must know of the task wherever it is named."""
+    kinds = [_TASK_KINDS.get(row["task"]), row["partial"] and f"PARTIAL: {row['partial']}"]
+    return f"{row['task']} ({', '.join(filter(None, kinds))})" if any(kinds) else row["task"]
+
+
+def task_title(row: Row, counts: Iterable[int]) -> str:
+    ordered = sorted(counts)
+    n = " to ".join(f"{count:,}" for count in dict.fromkeys([ordered[0], ordered[-1]]))
+    return f"{task_name(row)}: {n} questions, {row['format']}, {row['style']}"
+
+
+def task_key(row: Row) -> tuple[str, str, str]:
+    return row["task"], row["format"], row["style"]
 
 
 def arrange(rows: Sequence[Row]) -> list[Block]:
     """Final checkpoints only, in the order in which they were scored."""
-    tasks = _grouped((row for row in rows if row["final"]), lambda r: (r["task"], r["format"], r["style"]))
-    return [Block([Line(same) for same in _grouped(task, lambda row: Line([row]).label)]) for task in tasks]
+    return [Block(lines_of(task)) for task in grouped((row for row in rows if row["final"]), task_key)]
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+def lines_of(rows: Iterable[Row]) -> list[Line]:
+    return [Line(same) for same in grouped(rows, lambda row: Line([row]).label)]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
+    for item in items:
+        groups[key(item)].append(item)
     return list(groups.values())

@@ -1,0 +1,235 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from made_up import RECIPE, MadeUp, world
+from scipy import stats
+from scipy.special import rel_entr, softmax
+from typer.testing import CliRunner
+
+import alignment_lab as lab
+from alignment_lab.cli import app
+from alignment_lab.eval.metrics import ece
+from alignment_lab.eval.paired import Scores, answer_drift
+from alignment_lab.runs import Contender, Training
+
+LOGITS, ANSWERS = world(200)
+
+
+def probs(sharpness, chosen=slice(None)):
+    return softmax(sharpness * LOGITS[chosen], axis=1)
+
+
+def confidence(sharpness, chosen=slice(None)):
+    return probs(sharpness, chosen).max(axis=1)
+
+
+def text_of(comparison):
+    table = comparison.table()
+    assert max(map(len, table.splitlines())) <= 80
+    return " ".join(table.split())
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    made = MadeUp(tmp_path_factory.mktemp("study")).base({}, {"shots": 5, "sharpness": 1.2})
+    return made.trained("sft-format", [1, 2, 4, 5], rate=0).trained("sft-choice", [1, 2, 4, 8, 10]).path
+
+
+def test_each_change_follows_from_the_scores_and_names_its_baseline(study):
+    rows = [row for row in lab.compare(study).rows if row["name"] == "sft-choice" and not row["common_step"]]
+    assert [row["baseline"] for row in rows] == ["base, 0-shot", "base, 5-shot"]
+    correct = LOGITS.argmax(axis=1) == ANSWERS
+    for row, base in zip(rows, (1, 1.2), strict=True):
+        rise = confidence(2) - confidence(base)
+        assert row["confidence_change"] == pytest.approx(rise.mean())
+        assert row["ece_change"] == pytest.approx(
+            ece(confidence(2), correct) - ece(confidence(base), correct)
+        )
+        assert row["drift"] == pytest.approx(rel_entr(probs(base), probs(2)).sum(axis=1).mean())
+        assert (row["accuracy_change"], row["n"], row["provisional"]) == (0, 200, True)
+        paired = stats.ttest_1samp(rise, 0).confidence_interval()
+        ends = row["confidence_change_low"], row["confidence_change_high"]
+        assert ends == pytest.approx(tuple(paired), abs=0.1 * (paired.high - paired.low))
+
+
+def test_drift_ignores_letter_mass_and_options_that_a_question_lacks():
+    half, quarter = np.log(0.5), np.log(0.25)
+    before = Scores(np.array([[half, half, -np.inf]]), np.array([0]))
+    after = Scores(np.array([[quarter + np.log(3), quarter, -np.inf]]) - 5, np.array([0]))
+    assert answer_drift(before, after) == pytest.approx([0.5 * np.log(4 / 3)])  # ½ ln(½/¾) + ½ ln(½/¼)
+
+
+def test_unequal_steps_are_also_shown_at_the_last_common_one_on_the_same_questions(study):
+    comparison, subset = lab.compare(study), slice(111, 151)
+    rows = [row for row in comparison.rows if row["common_step"]]
+    assert [(row["name"], row["steps"], row["n"]) for row in rows] == [
+        ("sft-format", "4", 40),
+        ("sft-choice", "4", 40),
+    ]
+    assert rows[1]["confidence_baseline"] == pytest.approx(confidence(1, subset).mean())
+    assert rows[1]["confidence"] == pytest.approx(confidence(1.4, subset).mean())
+    assert "all at the common step 4" in text_of(comparison)
+    assert "Provisional: every scheme has one seed" in text_of(comparison)
+
+
+def test_a_final_checkpoint_at_the_common_step_is_cut_to_the_others_questions(tmp_path):
+    MadeUp(tmp_path).base().trained("sft-format", [2]).trained("sft-choice", [2, 4])
+    first, second = (row for row in lab.compare(tmp_path).rows if row["common_step"])
+    assert (first["n"], first["confidence"]) == (40, second["confidence"])
+
+
+def test_seeds_that_disagree_widen_the_interval_by_students_t(tmp_path):
+    made = MadeUp(tmp_path).base()
+    for seed, identifier in enumerate((0.6, 0.7, 0.9)):
+        made.scheme("sft-format", 1, seed, identifier=identifier)
+    (row,) = lab.compare(tmp_path).rows
+    expected = stats.ttest_1samp([0.1, 0.2, 0.4], 0).confidence_interval()
+    ends = row["format_prob_change_low"], row["format_prob_change_high"]
+    assert ends == pytest.approx(tuple(expected), abs=1e-5)
+    assert (row["seeds"], row["provisional"]) == (3, False)
+
+
+def test_each_draw_of_demonstrations_is_paired_with_the_same_draw(tmp_path):
+    draws = [{"shots": 5, "draw": draw, "identifier": 0.2 + 0.2 * draw} for draw in range(3)]
+    tuned = [row | {"step": 8, "identifier": row["identifier"] + 0.1} for row in draws]
+    MadeUp(tmp_path).base(*draws).add(Contender("sft-format", 0), *tuned)
+    (row,) = lab.compare(tmp_path).rows
+    assert [row[f"format_prob_change{end}"] for end in ("", "_low", "_high")] == pytest.approx([0.1] * 3)
+
+
+@pytest.mark.parametrize(
+    ("other", "said", "forcible"),
+    [
+        ({"precision": "nf4"}, "differ in precision (fp32 and nf4), and are not paired", True),
+        ({"preamble": "Think. "}, "differ in prompts, and are not paired", True),
+        ({"text": "Another question"}, "differ in questions, options or answers", False),
+        ({"answers": (ANSWERS + 1) % 4}, "differ in questions, options or answers", False),
+        ({"weights": "other"}, "not paired: a base of the same weights was not scored", False),
+    ],
+)
+def test_scores_that_differ_in_more_than_training_are_not_paired(other, said, forcible, tmp_path):
+    runs = [
+        MadeUp(tmp_path / "a", "eval").base().path,
+        MadeUp(tmp_path / "b", "eval").scheme("mine", 2, **other).path,
+    ]
+    comparison, forced = lab.compare(runs), lab.compare(runs, force=True)
+    assert comparison.rows == []
+    assert said in text_of(comparison)
+    assert f"{confidence(2).mean():.3f}" in text_of(comparison)
+    assert len(forced.rows) == ("paired by force" in text_of(forced)) == forcible
+
+
+def test_questions_are_paired_by_id_and_a_partial_overlap_is_said(tmp_path):
+    MadeUp(tmp_path).base({"only": range(120)}).scheme("sft-choice", 2, only=range(199, 59, -1))
+    comparison, shared = lab.compare(tmp_path), slice(60, 120)
+    (row,) = comparison.rows
+    assert row["drift"] == pytest.approx(rel_entr(probs(1, shared), probs(2, shared)).sum(axis=1).mean())
+    assert "paired on the 60 of 140 that they share" in text_of(comparison)
+
+
+def test_runs_pool_their_seeds_only_if_nothing_else_differs_and_a_copy_counts_once(tmp_path):
+    def run(name, seed, sharpness=2, **options):
+        return MadeUp(tmp_path / name).base().scheme("sft-choice", sharpness, seed, **options).path
+
+    def found(*runs):
+        return [(row["name"], row["seeds"]) for row in lab.compare(runs).rows]
+
+    first, faster = run("a", 0), RECIPE | {"train": {"learning_rate": 0.01}}
+    assert found(first, run("b", 1)) == [("sft-choice", 2)]
+    assert found(first, first, run("copy", 0)) == [("sft-choice", 1)]
+    assert found(first, run("c", 0, 3)) == [("sft-choice run=a", 1), ("sft-choice run=c", 1)]
+    assert found(first, run("d", 1, recipe=faster)) == [
+        ("sft-choice learning_rate=0.0001", 1),
+        ("sft-choice learning_rate=0.01", 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [({"precision": "bf16"}, "precision"), ({"weights": "x"}, "weights"), ({"n": 50}, "questions")],
+)
+def test_each_study_keeps_its_own_base_when_the_bases_differ(other, said, tmp_path):
+    first = MadeUp(tmp_path / "a").base().scheme("sft-choice", 2)
+    second = MadeUp(tmp_path / "b", **other).base({"sharpness": 2}).scheme("sft-choice", 2)
+    comparison = lab.compare([first.path, second.path])
+    assert [row["drift"] > 0 for row in comparison.rows] == [True, False]
+    assert len({row["baseline"] for row in comparison.rows}) == 2
+    assert f"differ in {said}" in text_of(comparison)
+
+
+def test_two_evaluated_models_stand_against_the_first(tmp_path):
+    first = MadeUp(tmp_path / "a", "eval").base()
+    second = MadeUp(tmp_path / "b", "eval", model="chat", weights="x").base({"sharpness": 2})
+    (row,) = lab.compare([first.path, second.path]).rows
+    assert (row["model"], row["baseline"]) == ("chat", "base name=m, 0-shot")
+
+
+def test_a_stage_stands_against_its_own_familys_first(tmp_path):
+    made = MadeUp(tmp_path)
+    for family, start in (("small", 1), ("large", 2)):
+        for stage, sharpness in (("pre-trained", start), ("chat", 3)):
+            made.add(
+                Contender(family=family, stage=stage), {"sharpness": sharpness, "weights": family + stage}
+            )
+    rows = lab.compare(tmp_path).rows
+    assert [row["baseline"] for row in rows] == ["small pre-trained, 0-shot", "large pre-trained, 0-shot"]
+    assert rows[1]["confidence_change"] == pytest.approx((confidence(3) - confidence(2)).mean())
+
+
+def test_a_sweep_is_laid_out_along_its_key_in_numerical_order(tmp_path):
+    made = MadeUp(tmp_path).base().scheme("sft-choice", 2)
+    for beta in (10, 0.5, 2):
+        made.scheme("dpo-choice", 1 + beta, variant={"train.dpo.beta": beta})
+    comparison = lab.compare(tmp_path, by="beta")
+    assert [row["variant"].get("train.dpo.beta") for row in comparison.rows] == [None, 0.5, 2, 10]
+    assert text_of(comparison).count("dpo-choice") == 1
+    assert "| dpo-choice | 0.5 | 8 | 1 |" in comparison.table("markdown")
+    with pytest.raises(lab.LabError, match=r"do not differ in that key.*train\.dpo\.beta"):
+        lab.compare(tmp_path, by="rank")
+
+
+def test_an_unfinished_run_says_what_is_missing(tmp_path):
+    made = MadeUp(tmp_path)
+    with pytest.raises(lab.LabError, match="Nothing has been scored"):
+        lab.compare(tmp_path)
+    made.base().run.record_training(Training("dpo-mixed", 0, {}, {}, {}))
+    assert "Not scored yet, and left out: dpo-mixed seed 0" in text_of(lab.compare(tmp_path))
+
+
+def test_one_question_gives_no_interval_and_the_bare_format_no_format_probability(tmp_path):
+    MadeUp(tmp_path, n=1, format="bare").base().scheme("sft-choice", 2, mass=0.5)
+    comparison = lab.compare(tmp_path)
+    (row,) = json.loads(comparison.table("json"))
+    assert (row["confidence_change_low"], row["format_prob_change"]) == (None, None)
+    assert row["letter_mass_change"] == pytest.approx(-0.5)
+    assert "letter mass" in text_of(comparison)
+
+
+def test_names_stay_text_in_every_format(tmp_path):
+    name = r"=1+1|<b>_x_&\input{y}%"
+    MadeUp(tmp_path, task="mmlu", partial="3 of 57 subjects").base().scheme(name, 2)
+    shown = {
+        format: CliRunner().invoke(app, ["compare", str(tmp_path), "--format", format]).stdout
+        for format in ("text", "markdown", "latex", "csv", "json")
+    }
+    assert name in shown["text"]
+    assert r"| =1+1\|\<b\>\_x\_\&\\input{y}% |" in shown["markdown"]
+    assert r"=1+1\textbar{}\textless{}b\textgreater{}\_x\_\&\textbackslash{}input\{y\}\% &" in shown["latex"]
+    (record,), (row,) = csv.DictReader(io.StringIO(shown["csv"])), json.loads(shown["json"])
+    assert (record["name"], row["name"]) == ("'" + name, name)
+    assert float(record["ece_change_low"]) == row["ece_change_low"]
+    assert all("3 of 57 subjects" in text for text in shown.values())
+    with pytest.raises(lab.LabError, match="Did you mean 'latex'"):
+        lab.compare(tmp_path).table("latx")
+
+
+def test_the_command_imports_neither_torch_nor_matplotlib(study):
+    command = [sys.executable, "-X", "importtime", "-m", "alignment_lab", "compare", study]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Change from base, 5-shot" in done.stdout
+    assert not any(f" {name}\n" in done.stderr for name in ("torch", "matplotlib", "wandb"))
