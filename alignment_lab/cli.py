@@ -258,6 +258,14 @@ def track(
 
 
 @app.command()
+def where(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Print the run directory that a recipe uses when no --out is given."""
+    from alignment_lab.commands.opening import open_study
+
+    print(open_study(recipe, overrides or (), None).run.path)
+
+
+@app.command()
 def copy(
     out: Annotated[Path, Argument(metavar="DIR", help="A folder to hold recipes/, data_gen/ and eval/.")],
 ) -> None:

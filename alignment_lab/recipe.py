@@ -28,6 +28,7 @@ MAX_ROWS = 5_000_000
 Objective = Literal["sft", "dpo"]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 """Of something shipped or on the hub, or else a path."""
+HomePath = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -57,7 +58,7 @@ class Stage(Settings):
 
     name: Name
     revision: str | None = None
-    adapter: Path | None = None
+    adapter: HomePath | None = None
     styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
 
     @model_validator(mode="before")

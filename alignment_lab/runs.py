@@ -18,12 +18,22 @@ from alignment_lab.data_gen.schemes import BASE
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
 from alignment_lab.progress import say
+from alignment_lab.questions.protocol import Setting
 from alignment_lab.storage import locked, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
 DEFAULT_ROOT = Path("runs")
 _LIBRARIES = ("alignment-lab", "torch", "transformers", "tokenizers", "peft", "trl", "accelerate", "datasets")
 _OWN_NAMES = ("recipe.yaml", "results.json", "report.html", "adapters", "predictions", "figures")
+_RESULTS = (
+    "recipe.yaml",
+    "results.json",
+    "report.html",
+    "figures",
+    "calibration.json",
+    "calibrators",
+    "rows",
+)
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
 Kind = Literal["study", "eval", "calibrate"]
@@ -77,7 +87,7 @@ class Checkpoint:
         if adapter is None:
             return cls()
         adapter = adapter.expanduser().resolve()
-        step, training = _STEP_FOLDER.fullmatch(adapter.name), _training_of(adapter)
+        step, training = _STEP_FOLDER.fullmatch(adapter.name), training_of(adapter)
         if step and training:
             return cls(training.contender, int(step[1]), adapter)
         return cls(Contender("adapter" if adapter.name == BASE else adapter.name), None, adapter)
@@ -95,7 +105,7 @@ class Training:
     identity: dict[str, Any]
     """Digests of its model and its tokens, and its scheme."""
     questions: list[str]
-    """The wordings of the questions it may train on, which it is never scored on. Empty for word picking."""
+    """The marks of the questions it may train on, which it is never scored on. Empty for word picking."""
     steps: list[int] = field(default_factory=list)
     """Those with a checkpoint, the last being the final one. Empty until training has finished."""
     log: list[dict[str, float]] = field(default_factory=list)
@@ -107,7 +117,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Entry:
-    """All the result rows of one contender, as of the latest command that scored it."""
+    """All the result rows of one contender, for every task and setting that it has been scored in."""
 
     contender: Contender
     recipe: dict[str, Any]
@@ -131,7 +141,13 @@ class Run:
                 raise LabError(
                     f"{self.path} is no run directory, and a run would overwrite it. Use another --out."
                 )
-            return {"format_version": FORMAT_VERSION, "kind": kind, "id": uuid.uuid4().hex[:8], "visits": []}
+            return {
+                "format_version": FORMAT_VERSION,
+                "kind": kind,
+                "id": uuid.uuid4().hex[:8],
+                "basis": {},
+                "visits": [],
+            }
         about = read_json(self._manifest)
         if about.get("format_version", 0) > FORMAT_VERSION:
             raise LabError(f"{self.path} was written by a later alignment-lab. Upgrade to open it.")
@@ -139,14 +155,23 @@ class Run:
             raise LabError(f"{self.path} holds the results of another command. Use another folder.")
         return about
 
-    def begin(self, command: str, recipe: Mapping[str, Any] | None = None) -> None:
-        """Record this visit, and make the directory if it is new."""
+    def begin(
+        self, command: str, recipe: Mapping[str, Any] | None = None, basis: Mapping[str, Any] | None = None
+    ) -> None:
+        """Record this visit, and make the directory if it is new.
+
+        `basis` is what the coming figures depend on. Figures with another basis are set aside first.
+        """
 
         def record_visit() -> dict[str, Any]:
             versions = {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
             time = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
             with self.exclusively():
                 about = self._read_about(self.about["kind"])
+                if changes := _changes(about["basis"], basis or {}):
+                    self._set_aside(len(about["visits"]), changes)
+                    about["basis"] = {}
+                about["basis"] |= basis or {}
                 about["visits"].append({"time": time, "command": command, "versions": versions})
                 write_json(self._manifest, about)
                 if recipe:
@@ -154,6 +179,16 @@ class Run:
             return about
 
         self.about = processes.on_main(record_visit)
+
+    def _set_aside(self, visit: int, changes: str) -> None:
+        """Adapters and predictions stay, since each says itself what it is good for."""
+        if (self.path / "rows").is_dir():
+            folder = self.path / "earlier" / str(visit)
+            say(f"The results in {self.path} differ from the coming ones, and move to {folder}:{changes}")
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in _RESULTS:
+                if (self.path / name).exists():
+                    (self.path / name).replace(folder / name)
 
     @contextmanager
     def exclusively(self, contender: Contender | None = None) -> Iterator[None]:
@@ -200,28 +235,39 @@ class Run:
 
     def record_entry(self, entry: Entry) -> None:
         path = self.path / "rows" / entry.contender.folder / "rows.json"
-        first = read_json(path)["first_scored"] if path.is_file() else datetime.now(UTC).isoformat()
-        content = {"contender": asdict(entry.contender), "recipe": entry.recipe, "rows": entry.rows}
-        write_json(path, {"first_scored": first, **content})
+        stored: dict[str, Any] = (
+            read_json(path) if path.is_file() else {"first_scored": datetime.now(UTC).isoformat(), "rows": []}
+        )
+        fresh = {(row["task"], Setting.of(row)) for row in entry.rows}
+        kept = [row for row in stored["rows"] if (row["task"], Setting.of(row)) not in fresh]
+        write_json(
+            path,
+            stored
+            | {"contender": asdict(entry.contender), "recipe": entry.recipe, "rows": kept + entry.rows},
+        )
 
     def require_same(self, what: str, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
         """Results of different settings never share a directory. A swept key is absent from its side."""
-        changed = [key for key, value in wanted.items() if stored.get(key, value) != value]
-        if changed:
-            lines = "".join(f"\n  {key}: was {stored[key]}, is now {wanted[key]}" for key in changed)
+        if lines := _changes(stored, wanted):
             raise LabError(
                 f"{self.path} holds {what} trained with other settings:{lines}\n"
                 "Use another --out (with make: OUT=...), or restore those settings."
             )
 
 
-def trained_wordings(adapter: Path | None) -> list[str]:
+def _changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
+    """A line for each key that both have, with different values."""
+    differing = [key for key, value in wanted.items() if stored.get(key, value) != value]
+    return "".join(f"\n  {key}: was {stored[key]}, is now {wanted[key]}" for key in differing)
+
+
+def trained_marks(adapter: Path | None) -> list[str]:
     """Known only while an adapter lies in its study."""
-    training = adapter and _training_of(adapter.expanduser().resolve())
+    training = adapter and training_of(adapter.expanduser().resolve())
     return training.questions if training else []
 
 
-def _training_of(adapter: Path) -> Training | None:
+def training_of(adapter: Path) -> Training | None:
     record = adapter.parent / "training.json"
     return Training(**read_json(record)) if record.is_file() else None
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from alignment_lab import bundled
+from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.errors import LabError
-from alignment_lab.recipe import Objective, Recipe, flattened
+from alignment_lab.recipe import Recipe, flattened
 from alignment_lab.settings import parse_yaml, read_mapping, validate
 
 MAX_VARIANTS = 1000
@@ -33,11 +34,14 @@ class Variant:
     def of_model(self) -> dict[str, Any]:
         return {key: value for key, value in self.values.items() if key in MODEL_KEYS}
 
-    def of(self, objective: Objective) -> dict[str, Any]:
-        """The values that bear on an objective, so that a sweep of DPO's beta trains SFT only once."""
+    def of(self, scheme: Scheme) -> dict[str, Any]:
+        """The values that bear on a scheme, so that a sweep of DPO's beta trains SFT only once."""
+        objective = scheme.objective
         other = "train.dpo." if objective == "sft" else "train.sft."
         own = getattr(self.recipe.train, objective).model_dump(exclude_none=True)
-        shadowed = [f"train.{key}" for key in own]
+        shadowed = [f"train.{key}" for key in own] + (
+            ["train.dpo.beta"] if getattr(scheme.loss, "beta", None) else []
+        )
         return {
             key: value
             for key, value in self.values.items()
@@ -53,7 +57,11 @@ def load_variants(recipe: str | Path, overrides: Overrides = ()) -> list[Variant
     swept = {
         key: values
         for key, values in flattened(content)
-        if key.startswith(_SWEEPABLE) and key not in _LISTS_ANYWAY and isinstance(values, list) and values
+        if key.startswith(_SWEEPABLE)
+        and key not in _LISTS_ANYWAY
+        and isinstance(values, list)
+        and values
+        and not isinstance(values[0], Mapping)
     }
     if (size := prod(map(len, swept.values()))) > MAX_VARIANTS:
         raise LabError(

@@ -140,6 +140,7 @@ def study_checks(folder: str, task: str, out: Path) -> Iterator[Check]:
             total = torch.cuda.get_device_properties().total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, (limit - CONTEXT_BYTES) / total))
             torch.cuda.reset_peak_memory_stats()
+            torch.cuda.reset_accumulated_memory_stats()
         rows = lab.study(recipe, overrides, out=out / recipe).rows
         base = next(row["format_prob"] for row in rows if row["shots"] == 5)
         moved = {row["scheme"] for row in rows if row["step"] and row["format_prob"] != base}
@@ -154,7 +155,9 @@ def study_checks(folder: str, task: str, out: Path) -> Iterator[Check]:
         )
         if on_gpu:
             peak = torch.cuda.max_memory_allocated() + CONTEXT_BYTES
-            yield f"peak memory of {recipe}", f"{peak / 1e9:.1f} of {limit / 1e9:.0f} GB", peak <= limit
+            ran_out = torch.cuda.memory_stats()["num_ooms"]
+            measured = f"{peak / 1e9:.1f} of {limit / 1e9:.0f} GB, and it ran out {ran_out} times"
+            yield f"peak memory of {recipe}", measured, not ran_out
             torch.cuda.set_per_process_memory_fraction(1.0)
 
 

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from parts import plain_scores, save_model, tiny_network
+from peft import LoraConfig, get_peft_model
 from scipy.special import softmax
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
@@ -173,6 +174,31 @@ def test_per_subject_each_subject_is_fitted_on_its_own_examples(sharpened, tiny_
     assert row["subjects"]["music"]["temperature"] == calibrator.fits["music"].temperature
     with pytest.raises(lab.LabError, match=r"no fit for the subject 'musik'\. Did you mean 'music'"):
         lab.predict(sharpened, path, write_questions(tmp_path / "q.jsonl", sums(1, subject="musik")))
+
+
+def test_the_examples_come_from_the_subjects_that_are_scored(tiny_model, tmp_path):
+    results = lab.calibrate(
+        tiny_model, "general_knowledge", subjects="music", out=tmp_path, **QUICK | {"draws": 1}
+    )
+    (examples,) = (
+        lab.Calibrator.load(tmp_path / by_method(results)["kde"]["calibrator"]).fitted_on["examples"].values()
+    )
+    assert [name.split("/")[1] for name in examples] == ["music"] * 3
+
+
+def test_an_adapter_that_changes_the_weights_under_it_does_not_spoil_the_base(tiny_model, tmp_path):
+    config = LoraConfig(task_type="CAUSAL_LM", r=4, init_lora_weights="pissa")
+    get_peft_model(tiny_network(), config).save_pretrained(tmp_path / "adapter")
+    options = {"adapter": tmp_path / "adapter", "methods": "base-kl", "out": tmp_path / "run", **QUICK}
+    # Untrained, the adapter gives back just what it took out of the weights.
+    assert lab.calibrate(tiny_model, "word_picking", **options).rows[1]["temperature"] == pytest.approx(
+        1, rel=1e-3
+    )
+
+
+def test_fitting_prompts_that_lose_their_demonstrations_are_reported(tiny_model, tmp_path):
+    results = lab.calibrate(tiny_model, "word_picking", methods="kde", max_length=100, out=tmp_path, **QUICK)
+    assert "kde: in 2 of 2 fits, prompts were too long" in " ".join(results.table().split())
 
 
 def test_a_studys_adapter_is_calibrated_against_its_base_by_recipe_or_by_name(small, tiny_model, tmp_path):

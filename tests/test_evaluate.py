@@ -154,6 +154,8 @@ def without_head(folder):
     [
         (without_head, r"such as lm_head\.weight, and they would be random"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: tiny_network(intermediate_size=8).config.save_pretrained(folder), "would be random"),
+        (lambda folder: tiny_network(vocab_size=300).save_pretrained(folder), "600 tokens and embeds 300"),
         (lambda folder: (folder / "config.json").unlink(), "cannot be loaded"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "cannot be loaded"),
         (lambda folder: (folder / "adapter_config.json").write_text("{}"), "is an adapter"),

@@ -90,7 +90,7 @@ def test_the_estimate_at_llama_7bs_shape_is_within_the_recipes_limit(
 
 def test_a_dry_run_lists_everything_that_would_fail(small, llama3, tmp_path, monkeypatch):
     monkeypatch.setenv("NETRC", str(tmp_path / "none"))
-    AutoConfig.for_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    AutoConfig.for_model("llama", num_hidden_layers=1, vocab_size=len(llama3)).save_pretrained(tmp_path)
     llama3.save_pretrained(tmp_path)
     overrides = [f"model.name={tmp_path}", "style=chat", "wandb.mode=online", "eval.tasks=mmlu,word_picking"]
     problems = lab.dry_run(

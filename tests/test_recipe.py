@@ -38,6 +38,7 @@ def test_an_empty_block_leaves_a_family_out():
         ("data.options=3", "Make it a multiple of 3"),
         ("data.questions=99999999", "limit of 5,000,000 rows"),
         ("train.accumulation_steps=3", "does not split"),
+        ("train.dpo=[{beta: 1},{beta: 2}]", "train.dpo is a block of keys"),
         ("seeds=1,1", "1 is listed twice"),
         ("eval.data.mlmu=x", "Did you mean 'mmlu'"),
         ("eval.data=[1]", "eval.data is"),

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -7,6 +8,7 @@ from parts import REAL_DATA, needs_real_data
 
 from alignment_lab.data_gen.word_picking import word_picking_task
 from alignment_lab.errors import LabError
+from alignment_lab.questions.overlap import without
 from alignment_lab.questions.protocol import Setting, assign, settings_grid
 from alignment_lab.questions.question import Question, Task
 from alignment_lab.questions.sampling import demonstrations, sample
@@ -76,6 +78,12 @@ def test_a_task_without_demonstrations_holds_the_same_questions_out_of_every_set
     assert (len(shown), len(zero.task.questions)) == (6, 48)
     assert shown.isdisjoint(question.text for question in zero.task.questions)
     assert len(assign(Task("t", twice), [Setting()], None, 0, lender)[0].task.questions) == 60
+
+
+def test_a_question_is_the_same_with_other_wrong_options_but_not_with_only_its_text():
+    asked = Question("a", "Which is prime?", ("4", "7"), 1)
+    variants = [replace(asked, options=options) for options in [("9", "7"), ("7", "4"), ("9", "11")]]
+    assert without(variants, [asked]) == variants[2:]
 
 
 def test_borrowed_demonstrations_come_from_word_picking_and_hold_nothing_out():

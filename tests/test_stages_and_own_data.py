@@ -86,6 +86,12 @@ def test_no_question_of_a_users_file_is_both_trained_on_and_scored(small, tiny_m
 
     adapter = results.out / "adapters/sft-choice/seed-0/step-0003"
     assert scored(lab.evaluate(tiny_model, exam, adapter=adapter, out=tmp_path / "eval")) == scored(results)
+    with pytest.raises(lab.LabError, match=r"or trained on\. Give other questions"):
+        lab.calibrate(tiny_model, exam, adapter=adapter, unlabelled=exam, examples=1, out=tmp_path / "repair")
+    with pytest.raises(lab.LabError, match=r"less data\.test_questions\): was"):
+        lab.study(
+            "quickstart", [*small, *overrides, "schemes=sft-format", "data.test_questions=5"], out=results.out
+        )
     with pytest.raises(lab.LabError, match="Every question of exam is trained on"):
         lab.study("quickstart", [*small, *overrides, "data.test_questions=0"], out=tmp_path / "all")
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 import alignment_lab as lab
 from alignment_lab import bundled
 from alignment_lab.recipe import PAPER_SCHEMES
+from alignment_lab.runs import Run
 from alignment_lab.variants import load_recipe
 
 
@@ -110,6 +111,35 @@ def test_other_settings_never_mix_with_stored_adapters(finished, small, byte_lev
     with pytest.raises(lab.LabError, match="holds sft-format trained with other settings"):
         lab.study("quickstart", [*small, f"schemes={edited}"], out=finished.out)
     assert sorted((path, path.stat().st_mtime_ns) for path in finished.out.rglob("*")) == before
+
+
+def test_figures_on_other_questions_are_set_aside_and_those_of_other_tasks_kept(
+    finished, small, tmp_path, capsys
+):
+    moved, one = copy_of(finished, tmp_path), [*small, "schemes=sft-format", "eval.tasks=word_picking"]
+
+    def stored():
+        return {
+            (row["scheme"], row["task"], row["n"]) for entry in Run(moved).entries() for row in entry.rows
+        }
+
+    before = stored()
+    lab.study("quickstart", one, out=moved)
+    assert stored() == before
+    lab.study("quickstart", [*one, "eval.limit=7"], out=moved)
+    assert "limit of word_picking: was 12, is now 7" in capsys.readouterr().err
+    assert stored() == {
+        ("base", "word_picking", 7),
+        ("sft-format", "word_picking", 7),
+        ("sft-format", "word_picking", 5),
+    }
+    assert len(list(moved.glob("earlier/*/rows/**/rows.json"))) == 7
+
+
+def test_the_launchers_precision_does_not_change_a_training(finished, small, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    *_, last = lab.train("quickstart", small, scheme="sft-mixed", out=tmp_path)
+    assert Run(tmp_path).trainings()[last.of].log == Run(finished.out).trainings()[last.of].log
 
 
 def test_a_folder_of_other_files_is_not_overwritten(small, tmp_path):

@@ -227,8 +227,8 @@ def test_a_half_precision_model_trains(byte_level, tmp_path):
 
 def test_modules_that_the_model_lacks_are_named(byte_level, tmp_path):
     (job,), reference = jobs_of(byte_level, ["sft-format"])
-    job = replace(job, lora=job.lora.model_copy(update={"target_modules": ["query"]}))
-    with pytest.raises(lab.LabError, match=r"lora\.target_modules does not fit"):
+    job = replace(job, lora=job.lora.model_copy(update={"target_modules": ["q_proj", "v_prj"]}))
+    with pytest.raises(lab.LabError, match="Did you mean 'v_proj'"):
         trained(tiny_network(), byte_level, job, reference, tmp_path)
 
 

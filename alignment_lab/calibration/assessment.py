@@ -11,6 +11,7 @@ import numpy as np
 
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, Purpose
 from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, Fit, Method, Temperature, fit
+from alignment_lab.calibration.orders import IN_ORDERS, earlier_examples
 from alignment_lab.errors import LabError
 from alignment_lab.eval import metrics
 from alignment_lab.eval.intervals import bootstrap, ece_noise_floor
@@ -85,8 +86,10 @@ def _calibrators(case: StoredCase, method: Method, load: Callable[[str], Predict
         if method in FROM_LABELS:
             aligned = load(case.labelled[draw])
             teacher: dict[str, Any] = {"answers": aligned.answers}
+            about["shortened"] = _shortened(aligned)
         else:
             aligned, base = load(case.matched[draw]), load(case.base_matched[draw])
+            about["shortened"] = _shortened(aligned) or _shortened(base)
             aligned, base = aligned.only(base.ids), base.only(aligned.ids)
             teacher = {"base_logits": base.letter_logprobs}
             about |= {
@@ -102,6 +105,14 @@ def _calibrators(case: StoredCase, method: Method, load: Callable[[str], Predict
         about["predictions"] = len(aligned.table)
         calibrators.append(Calibrator(method=method, fits=fits, meant_for=case.meant_for, fitted_on=about))
     return calibrators
+
+
+def _shortened(predictions: Predictions) -> bool:
+    """Whether any prompt was skipped or lost demonstrations."""
+    about = predictions.about
+    in_orders = about["demonstrations"] == IN_ORDERS
+    wanted = [earlier_examples(name) for name in predictions.ids] if in_orders else about["shots"]
+    return bool(about["skipped"] or (predictions.table["shots_used"].to_numpy() < wanted).any())
 
 
 def _method_figures(
@@ -125,6 +136,10 @@ def _method_figures(
         for draw, calibrator in enumerate(drawn)
         for subject, each in calibrator.fits.items()
         if each.caution
+    ] + [
+        {"draw": draw, "subject": WHOLE_TASK, "caution": "prompts were too long and lost demonstrations"}
+        for draw, calibrator in enumerate(drawn)
+        if calibrator.fitted_on.get("shortened")
     ]
     row["per_subject"] = WHOLE_TASK not in first.fits
     names, index = np.unique(subjects, return_inverse=True)

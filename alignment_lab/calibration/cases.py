@@ -9,16 +9,18 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from alignment_lab.calibration.calibrator import WHOLE_TASK
 from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, METHODS, Method
-from alignment_lab.calibration.orders import asked_in_orders, heads, orders
+from alignment_lab.calibration.orders import IN_ORDERS, asked_in_orders, heads, orders
 from alignment_lab.errors import LabError
 from alignment_lab.eval.assignments import assign_all
 from alignment_lab.eval.options import EvalOptions
 from alignment_lab.progress import say
 from alignment_lab.questions.files import read_questions
+from alignment_lab.questions.overlap import unmarked, without
 from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
 from alignment_lab.questions.question import Question, Task
-from alignment_lab.questions.sampling import demonstrations, hold_out, pooled, without
+from alignment_lab.questions.sampling import demonstrations, hold_out, pooled
 from alignment_lab.recipe import Distinct, Name, NotEmpty
+from alignment_lab.runs import trained_marks
 from alignment_lab.settings import Several
 
 Examples = dict[str, tuple[Question, ...]]
@@ -88,7 +90,7 @@ def _draw_examples(task: Task, options: CalibrateOptions) -> list[Examples]:
                 "per subject. Add some, or leave out --per-subject."
             )
     source = task if options.per_subject else pooled(task)
-    source = replace(source, demonstrations=tuple(without(task.demonstrations, task.questions)))
+    source = replace(source, demonstrations=tuple(without(source.demonstrations, task.questions)))
     drawn = (demonstrations(source, options.examples, draw, options.seed) for draw in range(options.draws))
     distinct: dict[tuple[frozenset[Question], ...], Examples] = {}
     for each in drawn:
@@ -103,13 +105,13 @@ def _unlabelled(task: Task, options: CalibrateOptions) -> Sequence[Question]:
         return ()
     columns = {ours: theirs for ours, theirs in options.columns.items() if ours != "answer"}
     read = read_questions(options.unlabelled, columns=columns, labelled=False)
-    kept = without(read, [*task.questions, *task.demonstrations])
+    kept = unmarked(without(read, [*task.questions, *task.demonstrations]), trained_marks(options.adapter))
     if not kept:
         raise LabError(
-            f"{options.unlabelled}: every question is one of {task.name}'s own. Give other questions."
+            f"{options.unlabelled}: every question is in {task.name} or trained on. Give other questions."
         )
     if len(kept) < len(read):
-        say(f"{options.unlabelled}: left out {len(read) - len(kept):,} questions that {task.name} also has.")
+        say(f"{options.unlabelled}: left out {len(read) - len(kept):,} in {task.name} or trained on.")
     lacking = {q.subject for q in task.questions} - {q.subject for q in kept}
     if options.per_subject and lacking:
         raise LabError(
@@ -144,7 +146,7 @@ def _case(
 
     whole_orders = orders(options.examples, options.orders, options.seed)
     for draw, drawn in enumerate(examples):
-        ordered = Setting(options.examples - 1, setting.format, setting.style, "examples", draw)
+        ordered = Setting(options.examples - 1, setting.format, setting.style, IN_ORDERS, draw)
         if methods & set(FROM_LABELS) or (uses_base and not unlabelled):
             case.labelled.append(asked_in_orders(as_one, drawn, heads(whole_orders), ordered))
         if uses_base and unlabelled:

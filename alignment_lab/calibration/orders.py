@@ -9,6 +9,9 @@ from math import factorial
 from alignment_lab.questions.protocol import Assignment, Setting
 from alignment_lab.questions.question import Question, Task
 
+IN_ORDERS = "orders"
+"""What a setting calls the demonstrations of these prompts."""
+
 Order = tuple[int, ...]
 
 
@@ -38,3 +41,8 @@ def asked_in_orders(
             questions.append(replace(its_examples[order[-1]], id=name, subject=subject))
             shown[name] = tuple(its_examples[index] for index in order[:-1])
     return Assignment(replace(task, questions=tuple(questions), partial=""), setting, shown, shown_by="id")
+
+
+def earlier_examples(name: str) -> int:
+    """How many demonstrations the question with this id is meant to have."""
+    return name.rpartition(":")[2].count("-")

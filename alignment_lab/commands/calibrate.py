@@ -1,6 +1,7 @@
 """`alignment-lab calibrate`: score what the methods need, then fit and compare them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from alignment_lab.commands.train import train
 from alignment_lab.errors import LabError
 from alignment_lab.eval.options import listed
 from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.samples import checked_destination, write_samples
+from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.report.results import Results
 from alignment_lab.runs import Checkpoint, Contender, Run, new_folder
@@ -48,7 +49,7 @@ def calibrate(
         CalibrateOptions, {"name": model, "base": base, "task": listed(task), **options}, "calibrate"
     )
     cases = plan_cases(wanted)
-    destination = checked_destination(samples, [*wanted.task, wanted.unlabelled or "."]) if samples else None
+    destination = samples_destination(samples) if samples else None
     processes.join(wanted.device)
     run = Run(out or new_folder("calibrate"), "calibrate")
     stored = _score(wanted, cases, run)
@@ -95,14 +96,19 @@ def calibrate_recipe(
         )
     if families:
         first, *_, last = families[0]
+        if first.adapter:
+            raise LabError(f"{recipe}: the first stage has an adapter. Put the pre-trained model first.")
         model, folder = last.name, "last-stage"
         shared |= {
             "base": first.name,
             "base_revision": first.revision,
             "revision": last.revision,
             "adapter": last.adapter,
+            "style": last.styles or settings.eval_styles,
         }
     else:
+        early = {"name": settings.model.name, "task": settings.eval.tasks}
+        validate(CalibrateOptions, shared | early | options, "calibrate")  # before any training is spent
         checkpoints = train(recipe, overrides, scheme=scheme, out=study.run.path)
         final = [each for each in checkpoints if each.of.seed == settings.seeds[0]][-1]
         model, folder = settings.model.name, final.of.scheme
@@ -122,11 +128,17 @@ def _score(wanted: CalibrateOptions, cases: Sequence[Case], run: Run) -> list[St
     of_aligned = [each for case in cases for each in (case.scored, *case.labelled, *case.matched)]
     of_base = [each for case in cases for each in (case.base_scored, *case.base_matched) if each]
     sides = [
-        ("aligned", aligned, checkpoint, of_aligned),
+        # The base first: some adapters, such as PiSSA's, change the weights under them for good.
         ("base", base, Checkpoint(Contender("pre-trained")), of_base),
+        ("aligned", aligned, checkpoint, of_aligned),
     ]
     works = [{point: Harness(model, run).exams(assignments)} for _, model, point, assignments in sides]
-    run.begin(wanted.command("calibrate"))
+    basis = wanted.model_dump(
+        mode="json", exclude={"name", "base", "adapter", "methods", "device", "token_budget"}
+    )
+    unnamed = replace(checkpoint, of=Contender("the aligned model"))
+    basis |= processes.on_main(lambda: Harness(aligned, run).basis(unnamed) | {"base weights": base.weights})
+    run.begin(wanted.command("calibrate"), basis=basis)
 
     files: dict[int, str] = {}
     for (label, model, point, assignments), work in zip(sides, works, strict=True):

@@ -1,15 +1,18 @@
 """The two kinds of study: one model's schemes against its base, and several models against each other."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from alignment_lab import processes
 from alignment_lab.commands.harness import Harness, Work
 from alignment_lab.commands.jobs import Jobs, jobs_by_model
 from alignment_lab.commands.opening import Study
 from alignment_lab.data_gen.schemes import BASE, Scheme
+from alignment_lab.eval.assignments import questions_basis
 from alignment_lab.eval.exam import Exam
 from alignment_lab.eval.summary import Row, point_figures, summarize
 from alignment_lab.models.adapters import adapter_fingerprint
@@ -73,10 +76,18 @@ def score_schemes(
         harness = Harness(jobs.model, study.run)
         exams = harness.exams(assignments)
         if jobs is all_jobs[0]:
-            study.begin("study", *([] if train else ["--no-train"]))
+            bases = [(each.model, Checkpoint(each.base)) for each in all_jobs]
+            study.begin("study", *([] if train else ["--no-train"]), basis=_basis(study, assignments, bases))
         _score_model(jobs, its_jobs, harness, SchemeExams.of(study.recipe, assignments, exams), ledger)
         jobs.model.release()
     return ledger.entries
+
+
+def _basis(
+    study: Study, assignments: Sequence[Assignment], models: Sequence[tuple[Model, Checkpoint]]
+) -> dict[str, Any]:
+    each = processes.on_main(lambda: [Harness(model, study.run).basis(point) for model, point in models])
+    return dict(ChainMap(questions_basis(assignments, study.recipe.eval), *each))
 
 
 @dataclass(frozen=True)
@@ -157,7 +168,7 @@ def score_models(study: Study, assignments: Sequence[Assignment], tracker: Track
     stages = [
         StagedModel.of(recipe, family, name) for family, named in recipe.models.items() for name in named
     ]
-    study.begin("study")
+    study.begin("study", basis=_basis(study, assignments, [(s.model, s.checkpoint) for s in stages]))
     ledger = _Ledger(study.run, tracker, len(stages))
     for stage in stages:
         harness = Harness(stage.model, study.run)

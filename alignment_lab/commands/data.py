@@ -6,6 +6,7 @@ from pathlib import Path
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.sources import TrainingSource
+from alignment_lab.errors import LabError
 from alignment_lab.variants import Overrides, load_recipe
 
 
@@ -13,6 +14,8 @@ def generate_data(recipe: str | Path, overrides: Overrides = (), *, out: str | P
     """Write `out/<scheme>.jsonl` for the recipe's first seed, in training order. No model is needed."""
     settings = load_recipe(recipe, overrides)
     schemes = load_schemes(settings.schemes)
+    if not schemes:
+        raise LabError(f"{recipe} trains no scheme, so it has no data. Choose another recipe.")
     groups = TrainingSource(settings).groups(settings.seeds[0])
     paths = [Path(out).expanduser() / f"{name}.jsonl" for name in schemes]
     for scheme, path in zip(schemes.values(), paths, strict=True):

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from alignment_lab import processes
+from alignment_lab.eval.assignments import questions_basis
 from alignment_lab.eval.options import EvalOptions, listed
-from alignment_lab.eval.samples import checked_destination, write_samples
+from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.summary import summarize
 from alignment_lab.report.results import Results, publish
 from alignment_lab.runs import Checkpoint, Entry, Run, new_folder
@@ -28,7 +29,7 @@ def evaluate(
     """
     wanted = validate(EvalOptions, {"name": model, "task": listed(task), **options}, "eval")
     assignments = wanted.assignments(wanted.tasks())
-    destination = checked_destination(samples, wanted.task) if samples else None
+    destination = samples_destination(samples) if samples else None
     processes.join(wanted.device)
     run = Run(out or new_folder("eval"), "eval")
 
@@ -38,7 +39,10 @@ def evaluate(
 
     harness, checkpoint = Harness(Model(wanted.loading()), run), Checkpoint.in_folder(wanted.adapter)
     work = {checkpoint: harness.exams(assignments)}
-    run.begin(wanted.command("eval"))
+    basis = processes.on_main(lambda: harness.basis(checkpoint)) | questions_basis(
+        assignments, wanted.choice()
+    )
+    run.begin(wanted.command("eval"), basis=basis)
 
     def finish() -> Results:
         predictions = harness.stored(work)

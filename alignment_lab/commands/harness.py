@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from alignment_lab import processes
 from alignment_lab.eval.exam import Exam, prepare_exam
@@ -13,9 +14,9 @@ from alignment_lab.eval.scoring import score
 from alignment_lab.hashing import digest
 from alignment_lab.models.adapters import adapter_fingerprint, saved_adapter
 from alignment_lab.models.loading import Model
-from alignment_lab.progress import Advance, progress
+from alignment_lab.progress import Advance, progress, say
 from alignment_lab.questions.protocol import Assignment
-from alignment_lab.runs import Checkpoint, Run
+from alignment_lab.runs import Checkpoint, Run, training_of
 from alignment_lab.storage import remove, remove_drafts
 
 # Questions between saves. Each part computes its subject's demonstrations again.
@@ -37,6 +38,20 @@ class Harness:
 
     def exams(self, assignments: Sequence[Assignment]) -> list[Exam]:
         return [prepare_exam(each, self._model.tokenizer, self._model.max_length) for each in assignments]
+
+    def basis(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """What its scores depend on besides the questions. Says so if an adapter is on another base."""
+        model, adapter = self._model, checkpoint.adapter
+        training = training_of(adapter) if adapter else None
+        if training and training.identity["model weights"] != model.weights:
+            say(f"Note: {adapter} was trained on other weights than {model.name}, or on another copy.")
+        basis: dict[str, Any] = {
+            "weights": model.weights,
+            "precision": str(model.precision),
+            "max_length": model.max_length,
+        }
+        basis["adapter"] = adapter and adapter_fingerprint(adapter)
+        return {f"{key} of {checkpoint.of.label}": value for key, value in basis.items()}
 
     def score(self, label: str, work: Work) -> None:
         """Store what is not yet stored, loading the weights only then. All processes call this together."""

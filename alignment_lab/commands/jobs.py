@@ -10,6 +10,7 @@ from alignment_lab import processes
 from alignment_lab.commands.opening import Study
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import Scheme
+from alignment_lab.hashing import digest
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import progress
 from alignment_lab.recipe import Recipe
@@ -39,6 +40,9 @@ class Jobs:
         self._settings = {
             key: value for key, value in first.recipe.training_keys().items() if key not in first.values
         }
+        self._settings["trained questions (of data.task, less data.test_questions)"] = digest(
+            study.source.marks()
+        )
         self._groups = {seed: study.source.groups(seed) for seed in first.recipe.seeds}
         for variant in variants:
             for seed, groups in self._groups.items():
@@ -146,5 +150,5 @@ class Jobs:
             job.contender.variant,
             self._settings,
             identity,
-            self._source.wordings(),
+            self._source.marks(),
         )

@@ -1,10 +1,11 @@
 """What the commands that take a recipe do first: read it, and choose the run directory. Imports no torch."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from alignment_lab import processes
 from alignment_lab.data_gen.sources import TrainingSource
@@ -13,7 +14,7 @@ from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.hashing import digest
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import DEFAULT_ROOT, Run, trained_wordings
+from alignment_lab.runs import DEFAULT_ROOT, Run, trained_marks
 from alignment_lab.variants import Overrides, Variant, as_typed, as_written, load_variants
 
 
@@ -32,8 +33,8 @@ class Study:
         recipe = self.recipe
         stages = [stage for family in recipe.models.values() for stage in family.values()]
         trained = [
-            *self.source.wordings(),
-            *(each for stage in stages for each in trained_wordings(stage.adapter)),
+            *self.source.marks(),
+            *(each for stage in stages for each in trained_marks(stage.adapter)),
         ]
         loaded = load_tasks(recipe.eval.model_copy(update={"tasks": tasks}), recipe.data, trained=trained)
         return assign_all(loaded, recipe.base_settings(), recipe.eval, recipe.data)
@@ -43,9 +44,11 @@ class Study:
         """Good for every key that cannot be swept."""
         return self.variants[0].recipe
 
-    def begin(self, command: str, *options: str) -> None:
+    def begin(self, command: str, *options: str, basis: Mapping[str, Any] | None = None) -> None:
         self.run.begin(
-            shlex.join(["alignment-lab", command, *self.arguments, *options]), as_written(self.variants)
+            shlex.join(["alignment-lab", command, *self.arguments, *options]),
+            as_written(self.variants),
+            basis,
         )
 
 

@@ -12,7 +12,6 @@ from alignment_lab.calibration.methods import fit
 from alignment_lab.errors import LabError
 from alignment_lab.eval.options import ModelOptions
 from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.samples import checked_destination
 from alignment_lab.progress import progress, say
 from alignment_lab.questions.files import read_questions
 from alignment_lab.questions.prompts import Format, Style
@@ -53,7 +52,9 @@ def predict(
     wanted = validate(PredictOptions, {"name": model, **own, **options}, "predict")
     if processes.count() > 1:
         raise LabError("predict runs in one process. Start it without torchrun or accelerate launch.")
-    destination = check_suffix(checked_destination(out, [questions, calibrator])) if out else None
+    destination = check_suffix(Path(out).expanduser()) if out else None
+    if destination and destination.resolve() == Path(questions).expanduser().resolve():
+        raise LabError(f"--out {out} is the file of questions itself. Name a new file.")
     asked = read_questions(questions, columns=wanted.columns, labelled=False)
     assignment = _assignment(asked, fitted, wanted)
 

@@ -9,8 +9,9 @@ from itertools import islice
 from alignment_lab.data_gen.examples import Example, in_groups
 from alignment_lab.data_gen.word_picking import TASK_NAME, generate
 from alignment_lab.errors import LabError
+from alignment_lab.questions.overlap import all_marks, without
 from alignment_lab.questions.question import Question
-from alignment_lab.questions.sampling import stratified_order, without, wording
+from alignment_lab.questions.sampling import stratified_order
 from alignment_lab.questions.tasks import load_task
 from alignment_lab.recipe import Recipe
 
@@ -31,9 +32,9 @@ class TrainingSource:
             questions = rng.sample(self._pool, len(self._pool))
         return in_groups(questions, self._data.rotations, rng, seed)
 
-    def wordings(self) -> list[str]:
-        """Digests of the questions that no task may score. Word picking needs none: its words are split."""
-        return [] if self._data.task == TASK_NAME else sorted({wording(question) for question in self._pool})
+    def marks(self) -> list[str]:
+        """Of the questions that no task may score. Word picking needs none: its words are split."""
+        return [] if self._data.task == TASK_NAME else sorted(all_marks(self._pool))
 
     @cached_property
     def _pool(self) -> list[Question]:

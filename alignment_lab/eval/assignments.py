@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from alignment_lab.data_gen.word_picking import TASK_NAME, word_picking_task
 from alignment_lab.errors import LabError
+from alignment_lab.hashing import digest
+from alignment_lab.questions.overlap import untrained
 from alignment_lab.questions.protocol import Assignment, Setting, assign
 from alignment_lab.questions.question import Task
-from alignment_lab.questions.sampling import of_subjects, untrained
+from alignment_lab.questions.sampling import of_subjects
 from alignment_lab.questions.tasks import load_task
 from alignment_lab.recipe import DataSettings, EvalSettings
 
@@ -19,7 +22,7 @@ def load_tasks(
     answer_base: int | None = None,
     trained: Collection[str] = (),
 ) -> list[Task]:
-    """`trained` holds the wordings of questions that a model was trained on, which are left out."""
+    """`trained` holds the marks of questions that a model was trained on, which are left out."""
     tasks: dict[str, Task] = {}
     for entry in evaluation.tasks:
         if entry == TASK_NAME:
@@ -40,3 +43,13 @@ def assign_all(
     return [
         each for task in tasks for each in assign(task, settings, evaluation.limit, evaluation.seed, lender)
     ]
+
+
+def questions_basis(assignments: Sequence[Assignment], evaluation: EvalSettings) -> dict[str, Any]:
+    """For each task, what decides which questions its figures are on."""
+    basis: dict[str, Any] = {}
+    for task in {each.task.name: each.task for each in assignments}.values():
+        keys = evaluation.model_dump(include={"limit", "checkpoint_limit", "seed"})
+        keys["questions"] = digest([[q.id, q.text, q.options, q.answer] for q in task.questions])
+        basis |= {f"{key} of {task.name}": value for key, value in keys.items()}
+    return basis

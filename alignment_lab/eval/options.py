@@ -11,8 +11,17 @@ from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.questions.prompts import Format, Style
 from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
 from alignment_lab.questions.question import Task
-from alignment_lab.recipe import DataSettings, Distinct, EvalSettings, ModelSettings, Name, NotEmpty, Seed
-from alignment_lab.runs import trained_wordings
+from alignment_lab.recipe import (
+    DataSettings,
+    Distinct,
+    EvalSettings,
+    HomePath,
+    ModelSettings,
+    Name,
+    NotEmpty,
+    Seed,
+)
+from alignment_lab.runs import trained_marks
 from alignment_lab.settings import Settings, Several, validate
 
 _FLAGS = {"name": "model", "columns": "column", "methods": "method", "subjects": "subject"}
@@ -56,7 +65,7 @@ class TaskOptions(Settings):
 
 
 class ModelOptions(ModelSettings):
-    adapter: Path | None = None
+    adapter: HomePath | None = None
 
     def loading(self, **changes: object) -> ModelSettings:
         return ModelSettings.model_validate(
@@ -66,7 +75,7 @@ class ModelOptions(ModelSettings):
 
 class EvalOptions(TaskOptions, ModelOptions):
     def _trained(self) -> list[str]:
-        return trained_wordings(self.adapter)
+        return trained_marks(self.adapter)
 
     def command(self, name: str) -> str:
         """The command line that has these options."""

@@ -12,10 +12,16 @@ _COLUMNS = ["id", "prompt", "options", "answer", "letter_logprobs", "format_logp
 _LABELS = ["task", "shots", "format", "style", "demonstrations", "draw"]
 
 
-def checked_destination(destination: str | Path, inputs: Sequence[str | Path]) -> Path:
+def samples_destination(destination: str | Path) -> Path:
+    """Only earlier samples are ever overwritten, and never, say, a file of questions."""
     path = Path(destination).expanduser()
-    if path.is_dir() or any(path.resolve() == Path(each).expanduser().resolve() for each in inputs):
-        raise LabError(f"{path} is a folder or one of the inputs, and cannot be written. Name a new file.")
+    if path.is_file():
+        with path.open("rb") as file:
+            first = file.readline()
+        if not first or b'"letter_logprobs"' in first:
+            return path
+    if path.exists():
+        raise LabError(f"--samples {path} exists, and holds something other than samples. Name a new file.")
     return path
 
 

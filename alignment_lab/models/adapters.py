@@ -9,7 +9,7 @@ from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_mo
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
-from alignment_lab.errors import LabError
+from alignment_lab.errors import LabError, suggestion
 from alignment_lab.hashing import digest_files
 from alignment_lab.models.files import explained
 from alignment_lab.recipe import LoraSettings
@@ -28,6 +28,11 @@ def adapter_fingerprint(folder: Path) -> str:
 def new_adapter(network: PreTrainedModel, lora: LoraSettings) -> Iterator[PeftModel]:
     """A trainable adapter that starts as the identity, drawn from torch's global seed."""
     targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
+    names = [name for name, _ in network.named_modules()]
+    for target in () if targets == "all-linear" else targets:  # PEFT is content if any one of them matches
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            leaves = {name.rpartition(".")[2] for name in names if not name[-1:].isdigit()} - {""}
+            raise LabError(f"lora.target_modules: the model has no '{target}'. {suggestion(target, leaves)}")
     config = LoraConfig(task_type="CAUSAL_LM", r=lora.r, lora_alpha=lora.lora_alpha, target_modules=targets)
     with _attached(network, config, "lora.target_modules") as adapted:
         yield adapted

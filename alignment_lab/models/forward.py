@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, PreTrainedModel
 
@@ -16,6 +17,8 @@ from alignment_lab.models.prefix_tree import Ints, PrefixTree
 
 # Longer rows multiply matrices more efficiently, but attention within a row costs the square of its length.
 CPU_ROW_TOKENS = 384
+# Not cuDNN's, which builds a graph for each shape, and nearly every row has a new one.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 Chunk = tuple[Ints, Tensor]
 """Indices of C contexts, and the (C, V) fp32 logits that follow them."""
@@ -112,7 +115,8 @@ def _logits_at(model: PreTrainedModel, places: tuple[Ints, Ints], **inputs: Any)
 
     head.forward = narrow_forward
     try:
-        logits = model(**inputs).logits
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            logits = model(**inputs).logits
     finally:
         del head.forward
         if own_forward is not None:  # a device map hooks modules this way

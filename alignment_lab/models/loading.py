@@ -19,7 +19,7 @@ from alignment_lab.hashing import digest_files
 from alignment_lab.models.architectures import context_window
 from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.files import explained, load_tokenizer, locate
-from alignment_lab.models.precision import Precision, choose_device, device_map
+from alignment_lab.models.precision import Precision, choose_device, device_map, keep_4bit_trainable
 from alignment_lab.recipe import ModelSettings
 
 _DEFINING_SUFFIXES = (".safetensors", ".bin", ".py")
@@ -39,6 +39,12 @@ class Model:
         if self.config.is_encoder_decoder:
             raise LabError(f"{self.name} is an encoder-decoder model. Choose a causal language model.")
         self.tokenizer = load_tokenizer(self._source, self.commit, self._trusted)
+        embedded = getattr(self.config.get_text_config(), "vocab_size", self.tokenizer.vocab_size)
+        if self.tokenizer.vocab_size > embedded:
+            raise LabError(
+                f"{self.name} has {self.tokenizer.vocab_size:,} tokens and embeds {embedded:,}. "
+                "Save the model's own tokenizer beside it."
+            )
         self.max_length = min(context_window(self.config), settings.max_length or context_window(self.config))
 
     @cached_property
@@ -57,21 +63,20 @@ class Model:
         # Loading a repository of .bin files would otherwise ask the hub to convert it, in a public PR.
         with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"), _transient_bars():
             try:
-                network, report = self._load(AutoModelForCausalLM, output_loading_info=True, **options)
+                network, report = self._load(
+                    AutoModelForCausalLM, output_loading_info=True, ignore_mismatched_sizes=True, **options
+                )
             except torch.OutOfMemoryError as error:
                 raise LabError(
                     f"{self.name} does not fit on the device in {self.precision}. Free it, or use the "
                     "precision nf4 or int8, or the device 'split' to spread the model over several GPUs."
                 ) from error
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
             raise LabError(
-                f"{self.name} lacks {len(missing)} of a causal language model's weights, such as "
+                f"{self.name} lacks {len(missing)} of the weights that its config.json calls for, such as "
                 f"{missing[0]}, and they would be random. Use a complete checkpoint."
             )
-        for module in network.modules():
-            # On such CPUs bitsandbytes repacks 4-bit weights while scoring, and gradients are wrong after it.
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+        keep_4bit_trainable(network)
         return network.eval().requires_grad_(False)
 
     def skeleton(self) -> PreTrainedModel:

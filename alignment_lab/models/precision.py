@@ -68,6 +68,13 @@ def device_map(device: str) -> str | dict[str, Any]:
     return {"": torch.cuda.current_device() if device == "cuda" else device}
 
 
+def keep_4bit_trainable(network: torch.nn.Module) -> None:
+    """On CPUs with AVX512-BF16, scoring makes bitsandbytes repack its weights, and later gradients wrong."""
+    for module in network.modules():
+        if "support_avx512bf16_for_cpu" in vars(module):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def _native(device: str) -> str:
     """Whatever the checkpoint holds, a CPU gets fp32: most lack bf16 units and are many times slower."""
     if device == "cpu":

@@ -2,12 +2,12 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from alignment_lab.errors import LabError, suggestion
-from alignment_lab.hashing import digest
+from alignment_lab.questions.overlap import marks, without
 from alignment_lab.questions.question import Question, Task
 
 K = TypeVar("K", bound=Hashable)
@@ -33,17 +33,16 @@ def hold_out(task: Task, count: int, seed: int) -> Task:
     """Give a task that has no demonstrations `count` of its own questions, which are then not scored."""
     if task.demonstrations or not count:
         return task
-    distinct = {_content(question): question for question in task.questions}
+    distinct = {marks(question)[-1]: question for question in task.questions}
     if count >= len(distinct):
         raise LabError(
             f"{task.name} has no demonstrations of its own, so {count} of its questions must be held out, "
             f"but it has only {len(distinct)}. Ask for fewer shots, or add questions."
         )
     held = stratified_order(list(distinct.values()), f"held out {seed}")[:count]
-    shown = {_content(question) for question in held}
     return replace(
         task,
-        questions=tuple(question for question in task.questions if _content(question) not in shown),
+        questions=tuple(without(task.questions, held)),
         demonstrations=tuple(replace(question, subject="") for question in held),
     )
 
@@ -64,8 +63,7 @@ def demonstrations(task: Task, shots: int, draw: int, seed: int) -> dict[str, tu
 
     chosen: dict[str, tuple[Question, ...]] = {}
     for subjects, pool in pools:
-        scored = {_content(question) for subject in subjects for question in asked[subject]}
-        pool = [question for question in pool if _content(question) not in scored]
+        pool = without(pool, (question for subject in subjects for question in asked[subject]))
         if len(pool) < shots:
             where = f" for {subjects[0]}" if subjects[0] else ""
             raise LabError(
@@ -79,41 +77,14 @@ def demonstrations(task: Task, shots: int, draw: int, seed: int) -> dict[str, tu
 def pooled(task: Task) -> Task:
     """The task as one subject, so that a single set of demonstrations serves all its questions."""
     subjects = {question.subject for question in task.questions}
+    own = tuple(question for question in task.demonstrations if question.subject in subjects)
     return replace(
         task,
         questions=tuple(replace(question, subject="") for question in task.questions),
+        demonstrations=own or task.demonstrations,
         ordered=task.ordered and len(subjects) == 1,
         topic=(min(subjects).replace("_", " ") if len(subjects) == 1 else "") or task.topic,
     )
-
-
-def wording(question: Question) -> str:
-    """A digest of the question and its options in any order. The answer, perhaps unknown, is left out."""
-    return digest(_folded(question.text), sorted(map(_folded, question.options)))
-
-
-def without(questions: Sequence[Question], others: Iterable[Question]) -> list[Question]:
-    taken = set(map(wording, others))
-    return [question for question in questions if wording(question) not in taken]
-
-
-def untrained(task: Task, trained: Collection[str]) -> Task:
-    """The task less the questions and demonstrations with these wordings."""
-    if not trained:
-        return task
-    taken = set(trained)
-    questions, shown = (
-        [q for q in each if wording(q) not in taken] for each in (task.questions, task.demonstrations)
-    )
-    if not questions:
-        raise LabError(
-            f"Every question of {task.name} is trained on. Raise data.test_questions, or score others."
-        )
-    left_out = len(task.questions) - len(questions)
-    partial = ", ".join(
-        filter(None, [task.partial, f"without {left_out:,} trained questions" if left_out else ""])
-    )
-    return replace(task, questions=tuple(questions), demonstrations=tuple(shown), partial=partial)
 
 
 def of_subjects(task: Task, subjects: Sequence[str]) -> Task:
@@ -136,15 +107,6 @@ def _draw(pool: list[Question], shots: int, draw: int, seed: int, ordered: bool)
         picked, left = order[:shots], order[shots:]
     # In stratified order the answers alternate, a pattern that a model could continue.
     return tuple(random.Random(f"{seed} {draw}").sample(picked, shots))
-
-
-def _content(question: Question) -> tuple[str, ...]:
-    """What makes two rows the same question, whatever the order of their options."""
-    return _folded(question.text), _folded(question.options[question.answer])
-
-
-def _folded(text: str) -> str:
-    return " ".join(text.casefold().split())
 
 
 def _grouped(questions: Sequence[Question], key: Callable[[Question], K]) -> dict[K, list[Question]]:

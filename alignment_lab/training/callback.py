@@ -13,6 +13,7 @@ from alignment_lab.eval.scoring import score
 from alignment_lab.eval.summary import point_figures
 from alignment_lab.models.adapters import require_plain_lora
 from alignment_lab.models.architectures import context_window
+from alignment_lab.models.precision import keep_4bit_trainable
 from alignment_lab.settings import validate
 
 _LOGGED = ("accuracy", "confidence", "ece", "ece_floor_95", "ece_normalized", "letter_mass", "format_prob")
@@ -86,6 +87,7 @@ class CalibrationCallback(TrainerCallback):
         self._last_step = state.global_step
         network = self._network()
         modes = {module: module.training for module in network.modules()}
+        keep_4bit_trainable(network)
         network.eval()
         try:
             figures = {

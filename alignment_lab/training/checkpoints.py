@@ -14,12 +14,15 @@ from transformers import TrainerCallback
 from alignment_lab import processes
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import save_adapter
+from alignment_lab.progress import say
 from alignment_lab.runs import step_name
 from alignment_lab.storage import replacing, write_bytes
 from alignment_lab.training.plan import Job
 
 PROGRESS_FILE = "progress.pt"
 _SAVE_SECONDS = 300
+# fp16's scaler starts at 65,536 and skips steps until gradients fit, which a short training cannot spare.
+_FIRST_LOSS_SCALE = 128.0
 
 StepLog = dict[str, float]
 
@@ -56,6 +59,7 @@ class Checkpointer(TrainerCallback):
     ) -> None:
         self._job, self._progress, self._folder, self._on_step = job, progress, folder, on_step
         self._adapted, self._scaler = trainer.model, trainer.accelerator.scaler
+        self._accelerator = trainer.accelerator
         self._tokens_before = progress.log[-1]["num_tokens"] if progress.log else 0
         self._saved_at = time.monotonic()
 
@@ -65,6 +69,8 @@ class Checkpointer(TrainerCallback):
             optimizer.load_state_dict(self._progress.optimizer)
             if self._scaler:
                 self._scaler.load_state_dict(self._progress.scaler)
+        elif self._scaler:
+            self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": _FIRST_LOSS_SCALE})
 
     def on_log(self, args: Any, state: Any, control: Any, logs: StepLog, optimizer: Any, **_: Any) -> None:
         """The logged loss is the mean over all processes, so all of them decide alike."""
@@ -79,6 +85,9 @@ class Checkpointer(TrainerCallback):
                 "Lower train.learning_rate, or use the precision bf16 or fp32."
             )
         figures = {key: value for key, value in logs.items() if key != "epoch" and math.isfinite(value)}
+        if self._scaler and self._accelerator.optimizer_step_was_skipped:
+            figures["skipped"] = 1
+            say(f"{self._job.label}: step {step} overflowed in fp16 and changed nothing. Prefer bf16.")
         progress.log.append({"step": step, **figures, "num_tokens": self._tokens_before + logs["num_tokens"]})
         self._on_step(progress.log[-1])
         if train.stop_loss and logs["loss"] < train.stop_loss:

@@ -69,7 +69,7 @@ def plan_jobs(
                 "Shorten the training questions, or raise model.max_length."
             )
         parent = jobs[scheme.start_from].contender if scheme.start_from else None
-        values = dict(sorted((variant.of(scheme.objective) | (parent.variant if parent else {})).items()))
+        values = dict(sorted((variant.of(scheme) | (parent.variant if parent else {})).items()))
         jobs[name] = Job(Contender(name, seed, values), scheme, seed, rows, train, recipe.lora, parent)
     return list(jobs.values())
 

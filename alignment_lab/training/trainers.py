@@ -1,11 +1,13 @@
 """Training one scheme with TRL, with each of its consequential defaults set on purpose."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset
@@ -41,7 +43,7 @@ def train_job(
             with trainer_for(
                 network, tokenizer, job.after(len(progress.log)), reference, budget, start
             ) as trainer:
-                trainer.steps_before = len(progress.log)
+                trainer.steps_before = sum("skipped" not in entry for entry in progress.log)
                 trainer.add_callback(Checkpointer(trainer, job, progress, folder, on_step))
                 trainer.train()
         return progress
@@ -69,7 +71,9 @@ def trainer_for(
     """TRL's trainer for `job`, on the shared-prefix forward. The adapter is new, or a copy of `start`."""
     set_seed(job.seed)
     _disable_dropout(network)
-    with new_adapter(network, job.lora) as adapted, tempfile.TemporaryDirectory() as scratch:
+    # accelerate launch exports its own configuration's precision, which would turn autocast on unrecorded.
+    own_precision = patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no")
+    with new_adapter(network, job.lora) as adapted, tempfile.TemporaryDirectory() as scratch, own_precision:
         parts = {
             "model": adapted,
             "train_dataset": Dataset.from_list(job.rows),
