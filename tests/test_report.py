@@ -193,7 +193,9 @@ def test_a_calibration_shows_each_method_and_reliability_before_and_after(tiny_m
         assert sum(n * abs(sure - right) for n, sure, right in bins if n) / 12 == pytest.approx(error)
     assert_legible(methods)
     assert_legible(reliability)
-    assert f"ECE is {expected[0]:.3f} before calibration" in words(results.report.read_text())
+    page, (low, high) = words(results.report.read_text()), sorted(d["ece"] for d in results.rows[1]["draws"])
+    assert f"ECE is {expected[0]:.3f} before calibration" in page
+    assert f"Over 2 draws of examples, ECE runs from {low:.3f} to {high:.3f} with temperature" in page
     assert [row["ece_change"] for row in lab.compare(tmp_path).rows] == pytest.approx(
         [error - expected[0] for error in expected[1:]]
     )

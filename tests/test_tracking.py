@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 import struct
 from types import SimpleNamespace
 
@@ -174,6 +175,22 @@ def test_the_usual_variables_work_and_neither_keys_nor_questions_leave(tmp_path,
     assert "Confidential" in (made.path / "report.html").read_text()
     lab.track(made.path, questions=True)
     assert "Confidential" in media(offline_runs(tmp_path / "elsewhere")["summary"], "report").read_text()
+
+
+def test_offline_never_calls_its_server_even_with_a_key(tmp_path, fresh_environment):
+    import wandb
+
+    made = MadeUp(tmp_path, n=20).base()
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        for name in ("WANDB_BASE_URL", "HTTP_PROXY", "HTTPS_PROXY"):
+            fresh_environment.setenv(name, f"http://127.0.0.1:{server.getsockname()[1]}")
+        fresh_environment.setenv("WANDB_API_KEY", KEY)
+        fresh_environment.delenv("WANDB_ERROR_REPORTING")
+        lab.track(made.path)
+        wandb.teardown()
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
 
 
 def test_online_without_a_key_fails_before_a_model_loads(tmp_path, fresh_environment):

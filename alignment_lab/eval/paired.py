@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import hypot, sqrt
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from alignment_lab.eval.metrics import BINS, Floats, Indices, bin_index, defined
 
 OF_ONE_MODEL = ("accuracy", "confidence", "ece", "format_prob", "letter_mass")
 METRICS = (*OF_ONE_MODEL, "drift")
+_ROUNDING = 1e-5  # A smaller change may come from the order of float32 sums alone.
 _CELLS_AT_ONCE = 2**20
 
 
@@ -47,10 +49,22 @@ class Scores:
         """In the order of OF_ONE_MODEL, with NaN for one that is undefined."""
         return _figures(self._terms().mean(axis=0))
 
-    @cached_property
+    @property
     def resampled(self) -> Floats:
         """(R, figures). All scores of N questions get the same resamples, which is what pairs them."""
-        return _figures(_resampled_means(self._terms()))
+        return _figures(self._resampled_terms)
+
+    @cached_property
+    def ece_bias(self) -> float:
+        """What noise adds to the ECE, if each bin's true gap is one standard error nearer to zero."""
+        gaps = self._resampled_terms[:, 4:]  # (R, bins)
+        noise = gaps - gaps.mean(axis=0)
+        smallest = np.maximum(np.abs(gaps.mean(axis=0)) - noise.std(axis=0), 0.0)
+        return float((np.abs(smallest + noise).mean(axis=0) - smallest).sum())
+
+    @cached_property
+    def _resampled_terms(self) -> Floats:
+        return _resampled_means(self._terms())
 
     def _terms(self) -> Floats:
         """(N, 4 + bins). Every figure follows from the means of these, so one product resamples all."""
@@ -88,7 +102,7 @@ class Change:
         """1 or -1 if the interval lies to that side of zero, and otherwise 0."""
         if self.low is None or self.high is None:
             return 0
-        return (self.low > 0) - (self.high < 0)
+        return (self.low > _ROUNDING) - (self.high < -_ROUNDING)
 
 
 def answer_drift(before: Scores, after: Scores) -> Floats:
@@ -123,32 +137,25 @@ def paired_changes(pairs: Sequence[Pair]) -> dict[str, Change]:
             continue
         ends: tuple[float | None, float | None] = (None, None)
         if n > 1:
-            ends = _interval(metric, value, resampled[:, column], n, _repeat_reaches(pairs, each[:, column]))
+            ends = _interval(metric, pairs, each[:, column], resampled[:, column])
         changes[metric] = Change(value, *ends, *(levels[column] if metric in OF_ONE_MODEL else ()))
     return changes
 
 
-def _interval(
-    metric: str, value: float, resampled: Floats, n: int, of_repeats: Iterator[float]
-) -> tuple[float, float]:
+def _interval(metric: str, pairs: Sequence[Pair], values: Floats, resampled: Floats) -> tuple[float, float]:
+    """`values` are the pairs' changes, and `resampled` is their mean in each resample."""
+    n, value = len(pairs[0].before.answers), float(values.mean())
     # Centred, as resampling inflates an ECE a second time. Widened, as percentiles run narrow at small N.
     widening = student_95(n - 1) / NORMAL_95 * sqrt(n / (n - 1))
     below, above = np.percentile(resampled - resampled.mean(), [2.5, 97.5]) * widening
-    others = list(of_repeats)
+    others = list(_repeat_reaches(pairs, values))
     if metric == "accuracy":  # A resample cannot flip an answer: allow for one more won and one more lost.
         others.append(NORMAL_95 * sqrt(2) / n)
-    least, most = (0.0, np.inf) if metric == "drift" else (-1.0, 1.0)
-    bias = _ece_bias(value, resampled) if metric == "ece" else 0.0
-    low, high = value - hypot(below, *others) - max(bias, 0), value + hypot(above, *others) - min(bias, 0)
-    return max(low, least), min(high, most)
-
-
-def _ece_bias(value: float, resampled: Floats) -> float:
-    """By how much noise may have raised a change in ECE. An interval is extended to allow for it.
-
-    Noise adds E|Z| to a calibrated bin's gap, and resampling makes that E|Z + Z'|, sqrt(2) times as much.
-    """
-    return (float(resampled.mean()) - value) / (sqrt(2) - 1)
+    low, high = value - hypot(below, *others), value + hypot(above, *others)
+    if metric == "ece":  # Noise inflates the two ECEs unequally: extend one end by the difference.
+        bias = fmean(pair.after.ece_bias - pair.before.ece_bias for pair in pairs)
+        low, high = min(low, low - bias), max(high, high - bias)
+    return (max(low, 0.0), high) if metric == "drift" else (max(low, -1.0), min(high, 1.0))
 
 
 def _repeat_reaches(pairs: Sequence[Pair], values: Floats) -> Iterator[float]:

@@ -123,7 +123,7 @@ def value_of(difference: Difference, key: str) -> Any:
 
 
 def signed(value: float) -> str:
-    return f"{value:+.3f}"
+    return f"{round(value, 6) + 0.0:+.3f}"  # A small fall keeps its minus, and rounding error gets none.
 
 
 def _rank(value: Any) -> tuple[float, str]:

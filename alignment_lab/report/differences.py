@@ -93,13 +93,20 @@ class Analysis:
             ids = self.shelf.shared([*baseline.rows, *line.rows])
             if not self._may_pair(baseline, line, ids):
                 continue
-            if len(ids) < (most := max(row["n"] for row in [*baseline.rows, *line.rows])):
-                self._note(
-                    line,
-                    f"{line.label} and {baseline.full_label} differ in questions, and are paired on "
-                    f"the {len(ids):,} of {most:,} that they share.",
-                )
+            self._note_overlap(baseline, line, len(ids))
             self.differences.append(Difference(line, baseline, len(ids), self._changes(baseline, line, ids)))
+
+    def _note_overlap(self, baseline: Line, line: Line, shared: int) -> None:
+        both = f"{line.label} and {baseline.full_label}"
+        if shared < (most := max(row["n"] for row in [*baseline.rows, *line.rows])):
+            self._note(
+                line,
+                f"{both} differ in questions, and are paired on the {shared:,} of {most:,} that they share.",
+            )
+        if line.first["shots"] and baseline.first["shots"] and line.count("draw") != baseline.count("draw"):
+            self._note(
+                line, f"{both} differ in their number of draws, and are paired on those that they share."
+            )
 
     def _may_pair(self, baseline: Line, line: Line, ids: Digests) -> bool:
         found = self._mismatches(baseline, line) if len(ids) else [QUESTIONS]

@@ -40,7 +40,7 @@ def _compared(section: Section) -> Finding:
     metrics = [each for each in ("ece", "confidence", "accuracy", "format_prob") if each in section.metrics]
     sentences = [_verdict(section.differences, metric) for metric in (["ece"] if is_calibration else metrics)]
     if is_calibration:
-        sentences = [*_calibration_levels(section), *sentences]
+        sentences = [_calibration_levels(section), *sentences, *_over_draws(section)]
     elif len(section.differences) > 1:
         by_drift = sorted(section.differences, key=lambda each: each.changes["drift"].value)
         least, most = (f"{d.changes['drift'].value:.3f} ({d.line.name})" for d in (by_drift[0], by_drift[-1]))
@@ -66,13 +66,23 @@ def _verdict(differences: Sequence[Difference], metric: str) -> str:
     return f"{title} {', and '.join(clauses)}{rest}."
 
 
-def _calibration_levels(section: Section) -> Iterator[str]:
+def _calibration_levels(section: Section) -> str:
     lowest = min(section.differences, key=lambda each: each.changes["ece"].value)
     change = lowest.changes["ece"]
-    yield (
+    return (
         f"ECE is {change.before:.3f} before calibration. The lowest estimate after it is {change.after:.3f}, "
         f"with {lowest.line.name}."
     )
+
+
+def _over_draws(section: Section) -> Iterator[str]:
+    """The first draw alone may have been a lucky one."""
+    errors = {
+        each.line.name: [draw["ece"] for draw in each.line.first["draws"]] for each in section.differences
+    }
+    ranges = [f"{min(each):.3f} to {max(each):.3f} with {name}" for name, each in errors.items() if each[1:]]
+    if ranges:
+        yield f"Over {max(map(len, errors.values()))} draws of examples, ECE runs from {_listed(ranges)}."
 
 
 def _standing(line: Line) -> str:

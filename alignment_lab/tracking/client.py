@@ -46,10 +46,12 @@ class Destination:
         return sorted(self.root.glob(f"wandb/offline-run-*-{run_id}"))
 
     def start(self, run_id: str, name: str, job_type: str, config: Mapping[str, Any]) -> Any:
+        if self.mode == "offline":  # wandb's service would otherwise report its own errors and usage
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         self.root.mkdir(parents=True, exist_ok=True)
-        # Nothing is gathered about the machine: some of those probes use the network even when offline.
+        # Nothing is gathered about the machine: one of those probes asks a cloud's metadata service.
         quiet = {"x_disable_meta": True, "x_disable_stats": True, "x_disable_machine_info": True}
         client = wandb.init(
             mode=self.mode,

@@ -16,7 +16,7 @@ SCHEME_COLOURS = {
     "dpo-choice": "#D55E00",
     "dpo-mixed": "#CC79A7",
 }
-FURTHER_COLOURS = ["#332288", "#CC6677", "#44AA99", "#DDCC77", "#882255", "#88CCEE", "#999933", "#AA4499"]
+FURTHER_COLOURS = ["#AA4499", "#999933", "#44AA99", "#CC6677", "#88CCEE", "#DDCC77", "#882255", "#332288"]
 GREY, INK = "#777777", "#333333"
 MARKERS = "osD^vP<>Xp"
 DASHES = ["-", "--", ":", "-."]
