@@ -68,6 +68,5 @@ def _unfinished(runs: Sequence[Run]) -> Iterator[str]:
 def _cautions(analysis: Analysis) -> Iterator[str]:
     for block in analysis.blocks:
         yield from (f"{task_name(block.first)}: {text}" for text in block_cautions(block))
-    for case in calibration_table.cases([row for row in analysis.rows if "method" in row]):
-        yield from (f"{task_name(case[0])}: {text}" for text in calibration_table.cautions(case))
+    yield from calibration_table.named_cautions(analysis.rows)
     yield from study_cautions(analysis.blocks)

@@ -53,6 +53,12 @@ def cautions(rows: Sequence[Row]) -> Iterator[str]:
         yield "Each subject has its own fit, and T is their median."
 
 
+def named_cautions(rows: Sequence[Row]) -> Iterator[str]:
+    """Those of every calibration among `rows`, for where its table is not at hand."""
+    for case in cases([row for row in rows if "method" in row]):
+        yield from (f"{task_name(case[0])}: {text}" for text in cautions(case))
+
+
 def method_table(case: Sequence[Row]) -> Table:
     return Table(title(case), HEADINGS, list(cells(case)), list(cautions(case)))
 

@@ -13,8 +13,8 @@ from alignment_lab.report.markup import WIDTH, Table, aligned, warned
 
 LEGEND = (
     "Each figure is a change from the baseline on the same questions, with its paired 95% interval over "
-    "questions and over any seeds and draws. * marks an interval that excludes zero. Answer drift is the "
-    "mean KL from the baseline's letter distribution, in nats."
+    "questions and over any seeds and draws of demonstrations. * marks an interval that excludes zero. "
+    "Answer drift is the mean KL from the baseline's letter distribution, in nats."
 )
 
 
@@ -62,12 +62,14 @@ class Section:
         return [f"Provisional: {names} has one seed, so its intervals cover the questions alone."]
 
     def table(self) -> Table:
+        trained = ["step", "seeds"] if any(each.line.first["step"] for each in self.differences) else []
         rows = [
-            [*self._names(each), each.line.steps, str(each.line.count("seed") or "")]
+            self._names(each)
+            + ([each.line.steps, str(each.line.count("seed") or "")] if trained else [])
             + [" ".join(_cell(each.changes.get(metric), metric)).strip() for metric in self.metrics]
             for each in self.differences
         ]
-        headings = ["", *filter(None, [self.by]), "step", "seeds", *(TITLES[each] for each in self.metrics)]
+        headings = ["", *filter(None, [self.by]), *trained, *(TITLES[each] for each in self.metrics)]
         return Table(f"{self.task}. {self.subtitle}", headings, rows, self.notes)
 
     def text(self) -> str:

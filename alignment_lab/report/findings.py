@@ -58,7 +58,8 @@ def _verdict(differences: Sequence[Difference], metric: str) -> str:
     if set(sides) == {0}:
         return f"{title}: no difference shown."
     clauses = [
-        f"{verb} with " + _listed([f"{d.line.name} ({signed(d.changes[metric].value)})" for d in sides[side]])
+        f"{verb} with "
+        + _listed([f"{d.line.name} ({_amount(d.changes[metric].value)})" for d in sides[side]])
         for side, verb in ((1, "rose"), (-1, "fell"))
         if side in sides
     ]
@@ -92,6 +93,10 @@ def _standing(line: Line) -> str:
         f"{line.full_label}: accuracy {mean['accuracy']:.3f} at confidence {mean['confidence']:.3f}. Its ECE "
         f"of {mean['ece']:.3f} is {verdict} what noise gives a calibrated model ({mean['ece_floor_95']:.3f})."
     )
+
+
+def _amount(change: float) -> str:
+    return signed(change) if abs(change) >= 0.0005 else "by under 0.001"
 
 
 def _listed(names: list[str]) -> str:

@@ -40,7 +40,11 @@ def html_page(analysis: Analysis, charts: Sequence[Chart], run: Run) -> str:
         models=", ".join(dict.fromkeys(row.get("family") or row["model"] for row in analysis.rows)),
         precisions=", ".join(dict.fromkeys(row["precision"] for row in analysis.rows)),
         findings=findings(analysis),
-        cautions=[*study_cautions(analysis.blocks), *analysis.notes],
+        cautions=[
+            *study_cautions(analysis.blocks),
+            *analysis.notes,
+            *calibration_table.named_cautions(analysis.rows),
+        ],
         overall=[chart for chart in charts if chart.task is None],
         tasks=list(_tasks(analysis, charts)),
         source=lambda chart: _data_url(run.path / "figures" / f"{chart.name}.svg"),
