@@ -40,7 +40,7 @@ def _compared(section: Section) -> Finding:
     metrics = [each for each in ("ece", "confidence", "accuracy", "format_prob") if each in section.metrics]
     sentences = [_verdict(section.differences, metric) for metric in (["ece"] if is_calibration else metrics)]
     if is_calibration:
-        sentences = [*_calibration_levels(section), *sentences]
+        sentences = [_calibration_levels(section), *sentences, *_over_draws(section)]
     elif len(section.differences) > 1:
         by_drift = sorted(section.differences, key=lambda each: each.changes["drift"].value)
         least, most = (f"{d.changes['drift'].value:.3f} ({d.line.name})" for d in (by_drift[0], by_drift[-1]))
@@ -58,7 +58,8 @@ def _verdict(differences: Sequence[Difference], metric: str) -> str:
     if set(sides) == {0}:
         return f"{title}: no difference shown."
     clauses = [
-        f"{verb} with " + _listed([f"{d.line.name} ({signed(d.changes[metric].value)})" for d in sides[side]])
+        f"{verb} with "
+        + _listed([f"{d.line.name} ({_amount(d.changes[metric].value)})" for d in sides[side]])
         for side, verb in ((1, "rose"), (-1, "fell"))
         if side in sides
     ]
@@ -66,13 +67,23 @@ def _verdict(differences: Sequence[Difference], metric: str) -> str:
     return f"{title} {', and '.join(clauses)}{rest}."
 
 
-def _calibration_levels(section: Section) -> Iterator[str]:
+def _calibration_levels(section: Section) -> str:
     lowest = min(section.differences, key=lambda each: each.changes["ece"].value)
     change = lowest.changes["ece"]
-    yield (
+    return (
         f"ECE is {change.before:.3f} before calibration. The lowest estimate after it is {change.after:.3f}, "
         f"with {lowest.line.name}."
     )
+
+
+def _over_draws(section: Section) -> Iterator[str]:
+    """The first draw alone may have been a lucky one."""
+    errors = {
+        each.line.name: [draw["ece"] for draw in each.line.first["draws"]] for each in section.differences
+    }
+    ranges = [f"{min(each):.3f} to {max(each):.3f} with {name}" for name, each in errors.items() if each[1:]]
+    if ranges:
+        yield f"Over {max(map(len, errors.values()))} draws of examples, ECE runs from {_listed(ranges)}."
 
 
 def _standing(line: Line) -> str:
@@ -82,6 +93,10 @@ def _standing(line: Line) -> str:
         f"{line.full_label}: accuracy {mean['accuracy']:.3f} at confidence {mean['confidence']:.3f}. Its ECE "
         f"of {mean['ece']:.3f} is {verdict} what noise gives a calibrated model ({mean['ece_floor_95']:.3f})."
     )
+
+
+def _amount(change: float) -> str:
+    return signed(change) if abs(change) >= 0.0005 else "by under 0.001"
 
 
 def _listed(names: list[str]) -> str:
