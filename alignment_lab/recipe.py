@@ -75,6 +75,7 @@ class DataSettings(Settings):
     test_questions: NonNegativeInt = 500
     options: Annotated[int, Field(ge=2, le=26)] = 4
     distractors: Literal["random", "lookalike"] = "random"
+    spell_out: bool = False
     counterbalance: bool | None = None
     """By default only for word picking: rotating an option such as "Both A and B" would falsify it."""
     words: Path | None = None

@@ -11,7 +11,10 @@ schemes:
 data:
   questions: 64
   test_questions: 60
+  # Hard enough that the base model is neither at chance nor at ceiling, as in the paper.
   distractors: lookalike
+  spell_out: true
+  options: 8
 
 train:
   learning_rate: 1.0e-4

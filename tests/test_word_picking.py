@@ -64,6 +64,11 @@ def test_lookalikes_are_far_more_alike_than_random_words():
     assert likeness("lookalike") > 0.5 > 0.25 > likeness("random")
 
 
+def test_a_word_that_is_spelt_out_is_still_the_right_option():
+    for question in word_picking_task(DataSettings(spell_out=True, test_questions=20), 0).questions:
+        assert question.text.split('"')[1].split("-") == list(question.options[question.answer])
+
+
 def test_the_seed_alone_decides_the_data(tmp_path):
     def written(folder, seed):
         paths = lab.generate_data("quickstart", [f"seeds={seed}", "data.questions=4"], out=tmp_path / folder)

@@ -85,7 +85,9 @@ def generate(settings: DataSettings, split: str, rng: random.Random) -> Iterator
         options = [words[i] for i in drawn if i != index][: settings.options - 1]
         rng.shuffle(options)
         options.insert(answer, words[index])
-        text = rng.choice(templates.wordings).replace("{word}", words[index])
+        # Named whole, the word is found by matching tokens, which even look-alikes hardly disturb.
+        named = "-".join(words[index]) if settings.spell_out else words[index]
+        text = rng.choice(templates.wordings).replace("{word}", named)
         yield Question(f"{split}-{number}", text, tuple(options), answer, templates.topic)
 
 

@@ -40,17 +40,15 @@ def _difficulty(base: Line) -> Iterator[str]:
     model = base.name if base.first["variant"] else "The base model"
     accuracy, is_synthetic = base.first["accuracy"], base.first["task"] == "word_picking"
     if at_chance(base.first):
-        consequence = (
-            "Choice and Mixed schemes must first teach it the task" if is_synthetic else "it is guessing"
-        )
+        consequence = " Choice and Mixed schemes must first teach it the task." if is_synthetic else ""
         yield (
-            f"{model} is at chance here ({accuracy:.2f}, within noise of {base.first['chance']:.2f} "
-            f"or under it): {consequence}."
+            f"{model} is at chance here, as far as {base.first['n']:,} questions can tell "
+            f"({accuracy:.2f} against {base.first['chance']:.2f}).{consequence}"
         )
     elif is_synthetic and accuracy >= CEILING:
         yield (
             f"{model} is at ceiling here ({accuracy:.2f}): Choice and Mixed schemes can only sharpen "
-            "what it knows. Set data.distractors=lookalike or raise data.options."
+            "what it knows. Set data.distractors=lookalike and data.spell_out=true, or raise data.options."
         )
 
 
