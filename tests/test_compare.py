@@ -199,7 +199,7 @@ def test_an_unfinished_run_says_what_is_missing(tmp_path):
     made = MadeUp(tmp_path)
     with pytest.raises(lab.LabError, match="Nothing has been scored"):
         lab.compare(tmp_path)
-    made.base().run.record_training(Training("dpo-mixed", 0, {}, {}, {}))
+    made.base().run.record_training(Training("dpo-mixed", 0, {}, {}, {}, []))
     assert "Not scored yet, and left out: dpo-mixed seed 0" in text_of(lab.compare(tmp_path))
 
 

@@ -1,5 +1,6 @@
 import html
 import re
+import shutil
 from itertools import combinations
 
 import numpy as np
@@ -176,6 +177,7 @@ def test_only_a_figure_whose_data_changed_is_drawn_again_and_no_setting_leaks(tm
     made.base({"sharpness": 2})
     lab.write_report(tmp_path)
     assert len(drawn) == 6
+    shutil.rmtree(tmp_path / "rows")
     made.base({"task": "other"})
     lab.write_report(tmp_path)
     assert {path.name.split("-")[0] for path in folder.glob("*.png")} == {"other", "mine.png"}
