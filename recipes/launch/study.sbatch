@@ -3,7 +3,7 @@
 #
 #     make setup
 #     sbatch recipes/launch/study.sbatch
-#     make study RECIPE=llama-7b     # afterwards: computes nothing, and writes the report of all six
+#     .venv/bin/alignment-lab report runs/llama-7b     # afterwards, for one report of all six
 #
 # A job that is pre-empted is queued again, and goes on from where it was.
 #SBATCH --job-name=alignment-lab
