@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import log_softmax, softmax
 
+from alignment_lab.contenders import Checkpoint, Contender, Entry
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.summary import summarize
 from alignment_lab.hashing import digest
-from alignment_lab.runs import Checkpoint, Contender, Entry, Run
+from alignment_lab.runs import Run
 
 HOSTILE = '<img src="x" onerror="alert(1)"><script>document.title="run"</script> & $\\nonsense{$'
 RECIPE = {"train": {"learning_rate": 1e-4}, "eval": {"limit": None}}

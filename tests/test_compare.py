@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 import alignment_lab as lab
 from alignment_lab.cli import app
+from alignment_lab.contenders import Contender, Training
 from alignment_lab.eval.metrics import ece
 from alignment_lab.eval.paired import Scores, answer_drift
-from alignment_lab.runs import Contender, Training
 
 LOGITS, ANSWERS = world(200)
 

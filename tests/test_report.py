@@ -11,6 +11,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from scipy.special import softmax
 
 import alignment_lab as lab
+from alignment_lab.contenders import Contender
 from alignment_lab.recipe import PAPER_SCHEMES
 from alignment_lab.report.differences import Analysis
 from alignment_lab.report.figures import canvas, drawing
@@ -18,7 +19,7 @@ from alignment_lab.report.figures.gallery import charts_of
 from alignment_lab.report.gathering import gather
 from alignment_lab.report.layout import arrange
 from alignment_lab.report.table import text_table
-from alignment_lab.runs import Contender, Run
+from alignment_lab.runs import Run
 
 LOGITS, ANSWERS = world(200)
 RIGHT = LOGITS.argmax(axis=1)

@@ -9,8 +9,8 @@ from made_up import MadeUp
 from wandb.proto.wandb_internal_pb2 import Record
 
 import alignment_lab as lab
+from alignment_lab.contenders import Contender
 from alignment_lab.recipe import WandbSettings
-from alignment_lab.runs import Contender
 from alignment_lab.tracking import Tracker
 
 BLOCK, HEADER = 32768, 7

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from alignment_lab.calibration.calibrator import WHOLE_TASK
 from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, METHODS, Method
 from alignment_lab.calibration.orders import IN_ORDERS, asked_in_orders, heads, orders
+from alignment_lab.contenders import trained_marks
 from alignment_lab.errors import LabError
 from alignment_lab.eval.assignments import assign_all
 from alignment_lab.eval.options import EvalOptions
@@ -20,7 +21,6 @@ from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
 from alignment_lab.questions.question import Question, Task
 from alignment_lab.questions.sampling import demonstrations, hold_out, pooled
 from alignment_lab.recipe import Distinct, Name, NotEmpty
-from alignment_lab.runs import trained_marks
 from alignment_lab.settings import Several
 
 Examples = dict[str, tuple[Question, ...]]

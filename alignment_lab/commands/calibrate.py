@@ -12,13 +12,14 @@ from alignment_lab.calibration.cases import CalibrateOptions, Case, plan_cases
 from alignment_lab.commands.opening import open_study
 from alignment_lab.commands.refit import CASES_FILE, refit
 from alignment_lab.commands.train import train
+from alignment_lab.contenders import Checkpoint, Contender
 from alignment_lab.errors import LabError
 from alignment_lab.eval.options import listed
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.report.results import Results
-from alignment_lab.runs import Checkpoint, Contender, Run, new_folder
+from alignment_lab.runs import Run, new_folder
 from alignment_lab.settings import validate
 from alignment_lab.storage import write_json
 from alignment_lab.variants import Overrides

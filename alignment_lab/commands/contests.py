@@ -11,6 +11,7 @@ from alignment_lab import processes
 from alignment_lab.commands.harness import Harness, Work
 from alignment_lab.commands.jobs import Jobs, jobs_by_model
 from alignment_lab.commands.opening import Study
+from alignment_lab.contenders import Checkpoint, Contender, Entry
 from alignment_lab.data_gen.schemes import BASE, Scheme
 from alignment_lab.eval.assignments import questions_basis
 from alignment_lab.eval.exam import Exam
@@ -23,7 +24,7 @@ from alignment_lab.questions.protocol import Assignment
 from alignment_lab.questions.sampling import sample
 from alignment_lab.questions.tokens import answer_tokens
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import Checkpoint, Contender, Entry, Run
+from alignment_lab.runs import Run
 from alignment_lab.tracking import Tracked, Tracker
 from alignment_lab.training.plan import Job
 

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from alignment_lab import processes
+from alignment_lab.contenders import Checkpoint, Entry
 from alignment_lab.eval.assignments import questions_basis
 from alignment_lab.eval.options import EvalOptions, listed
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.summary import summarize
 from alignment_lab.report.results import Results, publish
-from alignment_lab.runs import Checkpoint, Entry, Run, new_folder
+from alignment_lab.runs import Run, new_folder
 from alignment_lab.settings import validate
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from alignment_lab import processes
+from alignment_lab.contenders import Checkpoint, training_of
 from alignment_lab.eval.exam import Exam, prepare_exam
 from alignment_lab.eval.predictions import FORMAT_VERSION, Predictions
 from alignment_lab.eval.scoring import score
@@ -16,7 +17,7 @@ from alignment_lab.models.adapters import adapter_fingerprint, saved_adapter
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import Advance, progress, say
 from alignment_lab.questions.protocol import Assignment
-from alignment_lab.runs import Checkpoint, Run, training_of
+from alignment_lab.runs import Run
 from alignment_lab.storage import remove, remove_drafts
 
 # Questions between saves. Each part computes its subject's demonstrations again.

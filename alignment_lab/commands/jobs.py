@@ -8,13 +8,13 @@ from pathlib import Path
 
 from alignment_lab import processes
 from alignment_lab.commands.opening import Study
+from alignment_lab.contenders import Checkpoint, Contender, Training
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.hashing import digest
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import progress
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import Checkpoint, Contender, Training
 from alignment_lab.storage import remove, remove_drafts
 from alignment_lab.training.checkpoints import PROGRESS_FILE, StepLog
 from alignment_lab.training.plan import Job, plan_jobs

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from alignment_lab import processes
+from alignment_lab.contenders import trained_marks
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
 from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.hashing import digest
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.recipe import Recipe
-from alignment_lab.runs import DEFAULT_ROOT, Run, trained_marks
+from alignment_lab.runs import DEFAULT_ROOT, Run
 from alignment_lab.variants import Overrides, Variant, as_typed, as_written, load_variants
 
 

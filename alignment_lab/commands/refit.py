@@ -5,10 +5,11 @@ from pathlib import Path
 
 from alignment_lab.calibration.assessment import StoredCase, assess
 from alignment_lab.calibration.cases import CalibrateOptions
+from alignment_lab.contenders import Contender, Entry, slug
 from alignment_lab.errors import LabError
 from alignment_lab.questions.protocol import Setting
 from alignment_lab.report.results import Results, publish
-from alignment_lab.runs import Contender, Entry, Run, slug
+from alignment_lab.runs import Run
 from alignment_lab.settings import validate
 from alignment_lab.storage import read_json
 

@@ -11,6 +11,7 @@ from alignment_lab.commands.contests import SchemeExams, StagedModel
 from alignment_lab.commands.harness import Harness
 from alignment_lab.commands.jobs import Jobs
 from alignment_lab.commands.opening import Study, open_study
+from alignment_lab.contenders import Contender
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
 from alignment_lab.eval.exam import Exam
@@ -19,7 +20,6 @@ from alignment_lab.models.loading import Model
 from alignment_lab.models.prefix_tree import Ints, PrefixTree
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.report.forecast import Forecast, PlannedJob
-from alignment_lab.runs import Contender
 from alignment_lab.tracking import Tracker
 from alignment_lab.training.plan import Job, sequences_of
 from alignment_lab.variants import Overrides

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from alignment_lab import processes
 from alignment_lab.commands.opening import open_study
+from alignment_lab.contenders import Checkpoint
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
-from alignment_lab.runs import Checkpoint
 from alignment_lab.tracking import Tracker
 from alignment_lab.variants import Overrides
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from alignment_lab.contenders import trained_marks
 from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.questions.prompts import Format, Style
 from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
@@ -21,7 +22,6 @@ from alignment_lab.recipe import (
     NotEmpty,
     Seed,
 )
-from alignment_lab.runs import trained_marks
 from alignment_lab.settings import Settings, Several, validate
 
 _FLAGS = {"name": "model", "columns": "column", "methods": "method", "subjects": "subject"}

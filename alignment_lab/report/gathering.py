@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from alignment_lab.contenders import Entry
 from alignment_lab.eval.summary import Row
 from alignment_lab.hashing import digest
 from alignment_lab.questions.protocol import Setting
 from alignment_lab.recipe import flattened
 from alignment_lab.report.layout import contender_of, grouped, task_key
-from alignment_lab.runs import Entry, Run
+from alignment_lab.runs import Run
 
 _TRAINING_BLOCKS = ("style", "data", "lora", "train")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import mean, stdev
 from typing import TypeVar
 
+from alignment_lab.contenders import Contender
 from alignment_lab.data_gen.schemes import BASE
 from alignment_lab.eval.summary import Row
-from alignment_lab.runs import Contender
 
 HEADINGS = {
     "accuracy": "accuracy",

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from alignment_lab.contenders import Entry
 from alignment_lab.eval.summary import Row
 from alignment_lab.report.calibration_table import calibration_text
 from alignment_lab.report.change_tables import sections
@@ -14,7 +15,7 @@ from alignment_lab.report.gathering import located
 from alignment_lab.report.layout import HEADINGS, arrange, grouped
 from alignment_lab.report.page import html_page
 from alignment_lab.report.table import text_table
-from alignment_lab.runs import Entry, Run
+from alignment_lab.runs import Run
 from alignment_lab.storage import write_json, write_text
 
 CHANGES_FILE = "changes.json"

@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from alignment_lab.contenders import Contender
 from alignment_lab.eval.summary import Row
 from alignment_lab.hashing import digest
 from alignment_lab.progress import say
 from alignment_lab.recipe import WandbSettings
 from alignment_lab.report.results import CHANGES_FILE, Results
-from alignment_lab.runs import Contender, Run
+from alignment_lab.runs import Run
 from alignment_lab.settings import read_mapping
 from alignment_lab.tracking.client import Destination
 from alignment_lab.tracking.mirror import Mirror

@@ -12,10 +12,10 @@ import torch
 from transformers import TrainerCallback
 
 from alignment_lab import processes
+from alignment_lab.contenders import step_name
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import save_adapter
 from alignment_lab.progress import say
-from alignment_lab.runs import step_name
 from alignment_lab.storage import replacing, write_bytes
 from alignment_lab.training.plan import Job
 

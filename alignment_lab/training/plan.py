@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from alignment_lab import processes
+from alignment_lab.contenders import Contender
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.masking import TokenRow, token_rows
 from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
 from alignment_lab.recipe import LoraSettings, TrainSettings
-from alignment_lab.runs import Contender
 from alignment_lab.variants import Variant
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from alignment_lab.contenders import slug
 from alignment_lab.eval.summary import Row
 from alignment_lab.hashing import digest
 from alignment_lab.questions.protocol import Setting
@@ -19,7 +20,6 @@ from alignment_lab.report.figures.charts import (
     Strip,
 )
 from alignment_lab.report.layout import task_key
-from alignment_lab.runs import slug
 
 _METHODS = ("temperature", "constant", "kde", "base-kl", "daca")
 _COLOURS = {"none": GREY, **dict(zip(_METHODS, FURTHER_COLOURS, strict=False))}

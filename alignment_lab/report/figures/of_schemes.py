@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import cycle
 
+from alignment_lab.contenders import slug
 from alignment_lab.eval.metrics import reliability_bins
 from alignment_lab.eval.pairing import Shelf
 from alignment_lab.hashing import digest
@@ -26,7 +27,6 @@ from alignment_lab.report.figures.charts import (
     shown_metrics,
 )
 from alignment_lab.report.layout import TITLES, Block, Line, grouped, lines_of, task_key, task_title
-from alignment_lab.runs import slug
 
 
 def scheme_charts(analysis: Analysis) -> Iterator[Chart]:
