@@ -127,3 +127,11 @@ def test_resamples_are_never_all_in_memory():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(LabError, match=message):
         call()
+
+
+def test_the_floor_of_a_large_bin_is_that_of_the_exact_binomial():
+    from scipy.stats import binom
+
+    right = np.arange(2001)
+    exact = np.sum(binom.pmf(right, 2000, 0.75) * np.abs(right / 2000 - 0.75))
+    assert ece_noise_floor(np.full(2000, 0.75), draws=20_000).mean == pytest.approx(exact, rel=0.02)

@@ -14,7 +14,7 @@ from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, Fit, Metho
 from alignment_lab.calibration.orders import IN_ORDERS, earlier_examples
 from alignment_lab.errors import LabError
 from alignment_lab.eval import metrics
-from alignment_lab.eval.intervals import bootstrap, ece_noise_floor
+from alignment_lab.eval.intervals import central_95, ece_noise_floor, resampled
 from alignment_lab.eval.metrics import Floats, Statistic
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.summary import Row, identity, point_figures
@@ -165,17 +165,18 @@ def _temperature(calibrator: Calibrator) -> float | None:
 
 def _intervals(confidences: dict[Any, Floats], correct: Floats) -> dict[str, Row]:
     """One set of resamples for all methods, so that the change from `none` is paired."""
-    untouched = metrics.weighted_ece(confidences["none"], correct)
     statistics: dict[str, Statistic] = {"accuracy": metrics.weighted_mean(correct)}
     for name, confidence in confidences.items():
-        error = metrics.weighted_ece(confidence, correct)
         statistics[f"{name} confidence"] = metrics.weighted_mean(confidence)
-        statistics[f"{name} ece"] = error
-        statistics[f"{name} ece_change"] = metrics.difference(error, untouched)
-    found = bootstrap(statistics, len(correct))
+        statistics[f"{name} ece"] = metrics.weighted_ece(confidence, correct)
+    values = resampled(statistics, len(correct))
     return {
-        name: {"accuracy": found["accuracy"]}
-        | {key: found[f"{name} {key}"] for key in ("confidence", "ece", "ece_change")}
+        name: {
+            "accuracy": central_95(values["accuracy"]),
+            "confidence": central_95(values[f"{name} confidence"]),
+            "ece": central_95(values[f"{name} ece"]),
+            "ece_change": central_95(values[f"{name} ece"] - values["none ece"]),
+        }
         for name in confidences
     }
 

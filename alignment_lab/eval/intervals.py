@@ -20,6 +20,7 @@ from alignment_lab.eval.metrics import (
 RESAMPLES = 1000
 NORMAL_95 = 1.959964
 _DRAWS_AT_ONCE = 2**17  # Bounds the memory of the simulation, and keeps it in the cache.
+_NORMAL_FROM = 100  # The variance of a count of right answers from which it is as good as normal.
 
 
 class NoiseFloor(NamedTuple):
@@ -37,12 +38,20 @@ def bootstrap(
     A statistic receives (R, N) counts: how often each of R resamples drew each question. They depend
     only on `n` and `seed`. Those on which a statistic is NaN are left out, and None means that all were.
     """
+    values = resampled(statistics, n, seed=seed, resamples=resamples)
+    return {name: central_95(column) for name, column in values.items()}
+
+
+def resampled(
+    statistics: Mapping[str, Statistic], n: int, *, seed: int = 0, resamples: int = RESAMPLES
+) -> dict[str, Floats]:
+    """Each statistic in each resample. The difference of two is a paired one."""
     blocks = [
         [np.broadcast_to(statistic(counts), len(counts)) for statistic in statistics.values()]
         for counts in resample_counts(n, seed=seed, resamples=resamples)
     ]
     values = (np.concatenate(column) for column in zip(*blocks, strict=True))
-    return {name: _central_95(column) for name, column in zip(statistics, values, strict=True)}
+    return dict(zip(statistics, values, strict=True))
 
 
 def resample_counts(n: int, *, seed: int = 0, resamples: int = RESAMPLES) -> Iterator[Floats]:
@@ -88,6 +97,9 @@ def ece_noise_floor(
 
 def _right_answers(confidence: Floats, draws: int, rng: np.random.Generator) -> Floats:
     """(draws,) numbers of right answers, each answer being right with its confidence."""
+    variance = float(np.sum(confidence * (1 - confidence)))
+    if variance > _NORMAL_FROM:
+        return rng.normal(confidence.sum(), variance**0.5, draws)
     totals = np.zeros(draws)
     step = max(1, _DRAWS_AT_ONCE // draws)
     for start in range(0, len(confidence), step):
@@ -97,7 +109,7 @@ def _right_answers(confidence: Floats, draws: int, rng: np.random.Generator) -> 
     return totals
 
 
-def _central_95(values: Floats) -> list[float] | None:
+def central_95(values: Floats) -> list[float] | None:
     values = values[~np.isnan(values)]
     return np.percentile(values, [2.5, 97.5]).tolist() if len(values) else None
 

@@ -163,11 +163,6 @@ def weighted_auroc(confidence: ArrayLike, correct: ArrayLike) -> Statistic:
     return area
 
 
-def difference(minuend: Statistic, subtrahend: Statistic) -> Statistic:
-    """Of two statistics on the same questions. Its bootstrap interval is a paired one."""
-    return lambda weights: minuend(weights) - subtrahend(weights)
-
-
 def defined(value: Floats) -> float | None:
     """None for the NaN by which a statistic says that it is undefined."""
     return None if np.isnan(value) else float(value)
