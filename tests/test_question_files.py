@@ -76,6 +76,7 @@ SAVED = {
     "unicode-text.txt": delimited(TABLE, "\t").encode("utf-16"),
     "title.csv": delimited([["Question, answer"], [], *TABLE]),
     "empty-rows.csv": delimited([*TABLE[:2], [""] * 6, [], *TABLE[2:], [" "]]),
+    "pasted.csv": delimited([[cell.replace(" ", "\xa0") for cell in row] for row in TABLE]),
     "spaces.csv": delimited([[f" {cell}\xa0" for cell in row] for row in TABLE]),
     "header-twice.csv": delimited([*TABLE[:2], TABLE[0], *TABLE[2:]]),
     "names.csv": delimited([["QUESTION", *(f"Option {x}" for x in "abcd"), "Correct Answer"], *TABLE[1:]]),

@@ -22,9 +22,9 @@ class Unreadable:
 
 
 def cell_text(value: Any, place: str) -> str:
-    """One value as text without outer white space; a missing value is empty."""
+    """One value as text without outer white space or no-break spaces; a missing value is empty."""
     if isinstance(value, str):
-        return value.replace("\r\n", "\n").replace("\r", "\n").strip()
+        return value.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ").strip()
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, Unreadable):

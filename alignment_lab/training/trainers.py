@@ -122,6 +122,7 @@ def _arguments(job: Job, network: PreTrainedModel, output_dir: str) -> SFTConfig
         "logging_steps": 1,
         "logging_nan_inf_filter": False,  # or a NaN would be logged as the mean of earlier losses
         "save_strategy": "no",
+        "log_level_replica": "error",
         "report_to": "none",
         "disable_tqdm": True,
     }
