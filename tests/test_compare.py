@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import shutil
 import subprocess
 import sys
 
@@ -100,6 +101,7 @@ def test_each_draw_of_demonstrations_is_paired_with_the_same_draw(tmp_path):
     MadeUp(tmp_path).base(*draws).add(Contender("sft-format", 0), *tuned)
     (row,) = lab.compare(tmp_path).rows
     assert [row[f"format_prob_change{end}"] for end in ("", "_low", "_high")] == pytest.approx([0.1] * 3)
+    shutil.rmtree(tmp_path / "rows/base")
     MadeUp(tmp_path).base(*draws[:2])
     assert "differ in their number of draws" in text_of(lab.compare(tmp_path))
 

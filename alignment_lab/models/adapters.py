@@ -10,9 +10,10 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
 from alignment_lab.errors import LabError, suggestion
-from alignment_lab.hashing import digest_files
+from alignment_lab.hashing import digest, digest_files
 from alignment_lab.models.files import explained
 from alignment_lab.recipe import LoraSettings
+from alignment_lab.storage import read_json
 
 
 def adapter_fingerprint(folder: Path) -> str:
@@ -21,7 +22,9 @@ def adapter_fingerprint(folder: Path) -> str:
         inside = sorted(folder.glob("**/adapter_config.json"))
         remedy = f"Did you mean {inside[-1].parent}?" if inside else "Give a folder that PEFT saved."
         raise LabError(f"{folder} lacks adapter_config.json or adapter_model.safetensors. {remedy}")
-    return digest_files([folder / "adapter_config.json", *weights])
+    # Where its base lies changes no score, and users correct that line after moving a run.
+    config = read_json(folder / "adapter_config.json") | {"base_model_name_or_path": None}
+    return digest(config, digest_files(weights))
 
 
 @contextmanager
