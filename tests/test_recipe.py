@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from alignment_lab import bundled
+from alignment_lab.commands.opening import open_study
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
 from alignment_lab.variants import load_recipe
@@ -56,6 +57,12 @@ def test_an_unknown_recipe_or_scheme_names_the_nearest():
         load_recipe("quikstart")
     with pytest.raises(LabError, match="Did you mean 'sft-format'"):
         load_schemes(["sft_format"])
+
+
+@pytest.mark.parametrize("recipe", ["smollm2-1.7b", bundled.RECIPES / "smollm2-1.7b.yaml"])
+def test_the_default_folder_keeps_a_dot_in_the_recipes_name(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert open_study(recipe, (), None).run.path.name == "smollm2-1.7b"
 
 
 def test_a_model_that_users_must_supply_is_asked_for():

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from alignment_lab import processes
+from alignment_lab import bundled, processes
 from alignment_lab.contenders import trained_marks
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
@@ -62,7 +62,7 @@ def open_study(recipe: str | Path, overrides: Overrides, out: str | Path | None)
 
 def _default_folder(recipe: str | Path, variants: list[Variant]) -> Path:
     """runs/<recipe>, with a suffix if overrides change what is trained, so that variants lie side by side."""
-    name = Path(recipe).stem
+    name = bundled.find_yaml(recipe, bundled.RECIPES, "recipe").stem
     try:
         unchanged = _trained(load_variants(recipe)) == _trained(variants)
     except LabError:  # a recipe may need overrides to be complete
