@@ -1,4 +1,5 @@
-# SmolLM2 against its aligned version, on a CPU and with no data to download:
+# SmolLM2-1.7B against its aligned version, zero- and five-shot, on the MMLU questions of smollm2-1.7b.
+# It runs on a CPU. SET="eval.tasks=general_knowledge" needs no data.
 #
 #     make study RECIPE=smollm2-instruct
 schemes: []
@@ -9,5 +10,7 @@ models:
     aligned: HuggingFaceTB/SmolLM2-1.7B-Instruct
 
 eval:
-  tasks: [general_knowledge]
-  limit: 150
+  tasks: [mmlu]
+  subjects:
+    mmlu: [world_religions, conceptual_physics, electrical_engineering, global_facts]
+  limit: 240
