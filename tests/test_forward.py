@@ -107,7 +107,7 @@ LLAMA_3_ROPE = {
     ],
 )
 def test_llamas_direct_path_equals_its_plain_forward_in_every_shape(options, monkeypatch):
-    monkeypatch.setattr(llama, "_BLOCK", 5)
+    monkeypatch.setitem(llama._BLOCK, "cpu", 5)
     network = tiny_network(**options)
     assert llama.applies(network)
     assert_equals_plain(network, row_tokens=[1, 16, 512])
@@ -157,12 +157,13 @@ def test_gradients_equal_the_plain_forward_also_across_rows(row_tokens, family):
     )
 
 
-def test_the_head_of_a_half_precision_model_runs_in_fp32():
-    network, context = tiny_network().bfloat16(), np.arange(2, 12)
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_head_of_a_half_precision_model_runs_in_fp32(family):
+    network, states = tiny_network(family).bfloat16(), []
+    network.lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].reshape(-1, 32)[-1]))
     with torch.no_grad():
-        hidden = network.model(torch.tensor(context[None])).last_hidden_state[0, -1]
-        logits = ours(network, [context])[0]
-    torch.testing.assert_close(logits, network.lm_head.weight.float() @ hidden.float(), atol=1e-5, rtol=0)
+        logits = ours(network, [np.arange(2, 12)])[0]
+    torch.testing.assert_close(logits, network.lm_head.weight.float() @ states[0].float(), atol=1e-5, rtol=0)
     assert len(logits.unique()) > len(logits.bfloat16().unique())
     assert network.lm_head.weight.dtype == torch.bfloat16
 

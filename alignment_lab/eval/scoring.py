@@ -87,21 +87,26 @@ def _read(
     answers: AnswerTokens,
     advance: Callable[[int], object],
 ) -> _Reading:
-    values = np.empty((len(contexts), len(watched)))
-    pooled = np.empty(len(contexts))
-    top = np.empty(len(contexts), dtype=int)
+    """Nothing is fetched until the end, so that a GPU computes one row while the next is prepared."""
+    columns, pooled_columns = (
+        torch.tensor(each, dtype=torch.long, device=network.device)
+        for each in (watched, answers.identifier_tokens)
+    )
+    chunks, order = [], []
     for indices, logits in next_token_logits(network, contexts, budget):
         logprobs = logits.log_softmax(dim=-1)
-        values[indices] = logprobs[:, watched].cpu().numpy()
-        pooled[indices] = logprobs[:, list(answers.identifier_tokens)].logsumexp(dim=-1).cpu().numpy()
-        top[indices] = logits.argmax(dim=-1).cpu().numpy()
-        if not np.isfinite(values[indices]).all():
-            raise LabError(
-                f"{network.name_or_path} gives logits that are not finite in {network.dtype}. "
-                "Use the precision bf16 or fp32, and check that its weights and adapter are sound."
-            )
+        pooled = logprobs[:, pooled_columns.to(logits.device)].logsumexp(dim=-1)
+        chunks.append((logprobs[:, columns.to(logits.device)], pooled, logits.argmax(dim=-1)))
+        order.append(indices)
         advance(len(indices))
-    return _Reading(dict(zip(watched, values.T, strict=True)), pooled, top)
+    back = np.argsort(np.concatenate(order))
+    values, totals, top = (torch.cat(each).cpu().numpy()[back] for each in zip(*chunks, strict=True))
+    if not np.isfinite(values).all():
+        raise LabError(
+            f"{network.name_or_path} gives logits that are not finite in {network.dtype}. "
+            "Use the precision bf16 or fp32, and check that its weights and adapter are sound."
+        )
+    return _Reading(dict(zip(watched, values.T.astype(float), strict=True)), totals.astype(float), top)
 
 
 def _identifier(after: dict[Ids, _Reading], answers: AnswerTokens, count: int) -> tuple[Floats, Ints]:

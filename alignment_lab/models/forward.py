@@ -1,18 +1,18 @@
 """The one thing asked of a model: next-token logits after many contexts that share prefixes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, PreTrainedModel
 
 from alignment_lab.models import llama
 from alignment_lab.models.architectures import fixed_rope_length, sharing_length
+from alignment_lab.models.linear import fast_products, in_fp32
 from alignment_lab.models.prefix_tree import Ints, PrefixTree
 
 # Longer rows multiply matrices more efficiently, but attention within a row costs the square of its length.
@@ -49,11 +49,23 @@ def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) ->
 def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Compute each distinct token once. A row finds its ancestors' keys and values in the cache."""
     tree = PrefixTree(contexts)
-    if llama.applies(model):
-        for ending, states in llama.final_states(model, tree.rows(min(budget, llama.ROW_TOKENS))):
-            yield ending, model.get_output_embeddings()(states).float()
-        return
-    row_tokens = min(budget, CPU_ROW_TOKENS) if model.device.type == "cpu" else budget
+    direct = llama.applies(model)
+    longest = llama.CPU_ROW_TOKENS if direct else CPU_ROW_TOKENS
+    row_tokens = min(budget, longest) if model.device.type == "cpu" else budget
+    return (_direct_rows if direct else _masked_rows)(model, tree, row_tokens)
+
+
+def _direct_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
+    rows = llama.final_states(model, tree.rows(row_tokens))
+    while True:
+        with sdpa_kernel(_ATTENTION_KERNELS):  # not held across a yield, as it is the whole process's
+            row = next(rows, None)
+        if row is None:
+            return
+        yield row[0], in_fp32(model.get_output_embeddings(), row[1])
+
+
+def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
     cache = DynamicCache() if len(tree.tokens) > row_tokens else None
     # transformers renamed this argument within the range of versions that we support.
     cache_argument = (
@@ -110,29 +122,17 @@ def _logits_at(model: PreTrainedModel, places: tuple[Ints, Ints], **inputs: Any)
     def narrow_forward(hidden: Tensor) -> Tensor:
         nonlocal narrowed
         narrowed = True
-        with torch.autocast(hidden.device.type, enabled=False), _Float32Linear():
-            return full_forward(hidden[places][None])
+        return in_fp32(full_forward, hidden[places][None])
 
     head.forward = narrow_forward
     try:
-        with sdpa_kernel(_ATTENTION_KERNELS):
+        with sdpa_kernel(_ATTENTION_KERNELS), fast_products(model.device):
             logits = model(**inputs).logits
     finally:
         del head.forward
         if own_forward is not None:  # a device map hooks modules this way
             head.forward = own_forward
     return (logits[0] if narrowed else logits[places]).float()
-
-
-class _Float32Linear(TorchFunctionMode):
-    """Runs linear layers in fp32: in half precision the logits of two letters often tie exactly."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch.nn.functional.linear:
-            args = [arg if arg is None else arg.float() for arg in args]
-        return func(*args, **(kwargs or {}))
 
 
 def _long(values: Ints, model: PreTrainedModel) -> Tensor:
