@@ -20,8 +20,8 @@ def fast_products(device: torch.device) -> AbstractContextManager[object]:
 def in_fp32(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     """For the head: in half precision the logits of two letters often tie exactly."""
 
-    def widened(*operands: Any) -> Tensor:
-        return _product(*(each if each is None else each.float() for each in operands))
+    def widened(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _product(input.float(), weight.float(), None if bias is None else bias.float())
 
     with torch.autocast(hidden.device.type, enabled=False), _Linear(widened):
         return head(hidden).float()

@@ -86,7 +86,7 @@ def final_states(model: Any, rows: Iterator[Row]) -> Iterator[tuple[Ints, Tensor
 
 def _plan(visible: np.ndarray, size: int) -> list[tuple[slice, Ints, np.ndarray]]:
     """As blocks, but with the mask as whether a query sees a key."""
-    plan = []
+    plan: list[tuple[slice, Ints, np.ndarray]] = []
     for start in range(0, len(visible), size):
         span = slice(start, start + size)
         seen = np.flatnonzero(visible[span].any(axis=0))
