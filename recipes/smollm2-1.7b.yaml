@@ -14,9 +14,10 @@ data:
   # Hard enough that the base model is neither at chance nor at ceiling, as in the paper.
   distractors: lookalike
   spell_out: true
-  options: 8
+  options: 12
 
 train:
+  batch_size: 12  # all rotations of one question
   learning_rate: 1.0e-4
   warmup_steps: 2
   max_steps: 12
