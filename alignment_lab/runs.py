@@ -21,6 +21,7 @@ from alignment_lab.storage import locked, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
 DEFAULT_ROOT = Path("runs")
+CALIBRATIONS = "calibration"
 _LIBRARIES = ("alignment-lab", "torch", "transformers", "tokenizers", "peft", "trl", "accelerate", "datasets")
 _OWN_NAMES = ("recipe.yaml", "results.json", "report.html", "adapters", "predictions", "figures")
 _RESULTS = (
@@ -126,6 +127,12 @@ class Run:
             / (step_name(checkpoint.step) if checkpoint.step else "")
             / f"{slug(description)}-{key}.parquet"
         )
+
+    def studys_copy(self, predictions: Path) -> Path | None:
+        """For a calibration inside a study: the study's file of the same scores, if it has one."""
+        if self.path.parent.name != CALIBRATIONS:
+            return None
+        return next(self.path.parent.parent.glob(f"predictions/**/{predictions.name}"), None)
 
     def trainings(self) -> dict[Contender, Training]:
         """Finished or begun."""

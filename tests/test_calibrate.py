@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -220,6 +221,20 @@ def test_a_studys_adapter_is_calibrated_against_its_base_by_recipe_or_by_name(sm
     )
     assert named.rows == rows
     assert by_method(named)["base-kl"]["temperature"] != pytest.approx(1, abs=1e-3)
+
+
+def test_a_studys_scores_are_not_computed_again_for_its_calibration(sharpened, tiny_model, tmp_path, capsys):
+    recipe = tmp_path / "pair.yaml"
+    stages = {"pre-trained": str(tiny_model), "aligned": str(sharpened)}
+    asked = {"tasks": ["word_picking"], "limit": 11}
+    recipe.write_text(json.dumps({"schemes": [], "models": {"tiny": stages}, "eval": asked}))
+    options = {"examples": 2, "draws": 1, "base_shots": 0}
+    lab.study(recipe, out=tmp_path / "studied")
+    capsys.readouterr()
+    borrowed = lab.calibrate_recipe(recipe, out=tmp_path / "studied", **options)
+    scored = re.findall(r"scoring (\d+) questions in", capsys.readouterr().err)
+    assert scored == ["2", "4"]  # the orders of two examples, and for the aligned model their heads too
+    assert borrowed.rows == lab.calibrate_recipe(recipe, out=tmp_path / "alone", **options).rows
 
 
 @pytest.mark.parametrize("method", ["base-kl", "kde"])

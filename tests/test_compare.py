@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from made_up import RECIPE, MadeUp, world
 from scipy import stats
-from scipy.special import rel_entr, softmax
+from scipy.special import log_softmax, rel_entr, softmax
 from typer.testing import CliRunner
 
 import alignment_lab as lab
 from alignment_lab.cli import app
 from alignment_lab.contenders import Contender, Training
 from alignment_lab.eval.metrics import ece
-from alignment_lab.eval.paired import Scores, answer_drift
+from alignment_lab.eval.paired import Pair, Scores, answer_drift, paired_changes
 
 LOGITS, ANSWERS = world(200)
 
@@ -56,6 +56,16 @@ def test_each_change_follows_from_the_scores_and_names_its_baseline(study):
         paired = stats.ttest_1samp(rise, 0).confidence_interval()
         ends = row["confidence_change_low"], row["confidence_change_high"]
         assert ends == pytest.approx(tuple(paired), abs=0.1 * (paired.high - paired.low))
+
+
+def test_the_change_in_overconfidence_counts_the_answers_that_were_lost():
+    turned = np.where(np.arange(200)[:, None] % 4 == 0, -LOGITS, LOGITS)
+    before, after = (Scores(log_softmax(each, axis=1), ANSWERS) for each in (LOGITS, 2 * turned))
+    gaps = [softmax(x, axis=1).max(axis=1) - (x.argmax(axis=1) == ANSWERS) for x in (LOGITS, 2 * turned)]
+    change = paired_changes([Pair(before, after)])["overconfidence"]
+    paired = stats.ttest_rel(gaps[1], gaps[0]).confidence_interval()
+    assert change.value == pytest.approx(np.mean(gaps[1] - gaps[0]))
+    assert (change.low, change.high) == pytest.approx(tuple(paired), abs=0.1 * (paired.high - paired.low))
 
 
 def test_drift_ignores_letter_mass_and_options_that_a_question_lacks():

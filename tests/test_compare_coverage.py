@@ -10,7 +10,7 @@ from scipy.special import expit, log_softmax, rel_entr, softmax
 from alignment_lab.eval.intervals import student_95, wilson_95
 from alignment_lab.eval.paired import Pair, Scores, paired_changes
 
-METRICS = ("accuracy", "confidence", "format_prob", "drift", "ece")
+METRICS = ("accuracy", "confidence", "overconfidence", "format_prob", "drift", "ece")
 CALIBRATED, OVERCONFIDENT = 1.0, 2.0
 
 
@@ -40,7 +40,8 @@ def plain_figures(scores, before):
     gaps, _ = np.histogram(confidence, np.linspace(0, 1, 11), weights=correct - confidence)
     drift = rel_entr(np.exp(before.letter_logprobs), probs).sum(axis=1).mean()
     identifier = np.exp(scores.format_logprob).mean()
-    return np.array([correct.mean(), confidence.mean(), identifier, drift, np.abs(gaps).sum() / len(probs)])
+    means = [correct.mean(), confidence.mean(), (confidence - correct).mean()]
+    return np.array([*means, identifier, drift, np.abs(gaps).sum() / len(probs)])
 
 
 @cache

@@ -19,7 +19,7 @@ from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.questions.protocol import Assignment
 from alignment_lab.report.results import Results
-from alignment_lab.runs import Run, new_folder
+from alignment_lab.runs import CALIBRATIONS, Run, new_folder
 from alignment_lab.settings import validate
 from alignment_lab.storage import write_json
 from alignment_lab.variants import Overrides
@@ -115,7 +115,7 @@ def calibrate_recipe(
         model, folder = settings.model.name, final.of.scheme
         shared["adapter"] = final.adapter
     shared |= {"task": settings.eval.tasks, **options}
-    return calibrate(model, out=study.run.path / "calibration" / folder, **shared)
+    return calibrate(model, out=study.run.path / CALIBRATIONS / folder, **shared)
 
 
 def _score(wanted: CalibrateOptions, cases: Sequence[Case], run: Run) -> list[StoredCase]:

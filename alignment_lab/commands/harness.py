@@ -56,7 +56,7 @@ class Harness:
 
     def score(self, label: str, work: Work) -> None:
         """Store what is not yet stored, loading the weights only then. All processes call this together."""
-        files = processes.on_main(lambda: [None if path.is_file() else path for *_, path in self.files(work)])
+        files = processes.on_main(lambda: [self._missing(*each) for each in self.files(work)])
         pairs = [(checkpoint, exam) for checkpoint, exams in work.items() for exam in exams]
         wholes = list(
             {path: _Part(*pair, path) for pair, path in zip(pairs, files, strict=True) if path}.values()
@@ -92,6 +92,14 @@ class Harness:
                     FORMAT_VERSION, self._model.weights, str(self._model.precision), adapter, exam.fingerprint
                 )
                 yield checkpoint, self._run.predictions_file(checkpoint, f"{exam.task}-{exam.setting}", key)
+
+    def _missing(self, checkpoint: Checkpoint, path: Path) -> Path | None:
+        """`path`, unless its scores are there or can be copied there."""
+        if not path.is_file() and (copy := self._run.studys_copy(path)):
+            found = Predictions.load(copy)
+            about = {key: value for key, value in found.about.items() if key not in ("family", "stage")}
+            self._labelled(replace(found, about=about), checkpoint, path).save(path)
+        return None if path.is_file() else path
 
     def _parts(self, whole: _Part) -> list[_Part]:
         """Of about equal size, and as many as keeps every process busy."""

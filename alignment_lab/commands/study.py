@@ -1,18 +1,20 @@
 """`alignment-lab study`: data, training, evaluation and report."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from alignment_lab import processes
 from alignment_lab.commands.opening import open_study
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.report.results import Results, publish
-from alignment_lab.tracking import Tracker
 from alignment_lab.variants import Overrides
+
+if TYPE_CHECKING:
+    from alignment_lab.report.results import Results
 
 
 def study(
     recipe: str | Path, overrides: Overrides = (), *, out: str | Path | None = None, train: bool = True
-) -> Results:
+) -> "Results":
     """Run a recipe, given by its shipped name or its path. What `out` already holds is not computed again.
 
     With `train=False`, score the base model and only the schemes that are already trained.
@@ -21,9 +23,13 @@ def study(
     settings = opened.recipe
     schemes = load_schemes(settings.schemes)
     assignments = opened.assignments(settings.eval.tasks)
+
+    # Each import comes as late as it can, so that a mistake in the recipe or its data is reported at once.
+    from alignment_lab.report.results import publish
+    from alignment_lab.tracking import Tracker
+
     tracker = Tracker(settings.wandb, opened.run)
 
-    # Only now, so that a mistake in the recipe or its data is reported before torch has loaded.
     from alignment_lab.commands.contests import score_models, score_schemes
 
     if settings.models:
@@ -31,7 +37,7 @@ def study(
     else:
         entries = score_schemes(opened, schemes, assignments, tracker, train)
 
-    def finish() -> Results:
+    def finish() -> "Results":
         with opened.run.exclusively():
             results = publish(entries, opened.run)
             tracker.summarize(results)

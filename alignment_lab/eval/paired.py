@@ -6,7 +6,7 @@ N questions, K options, R resamples. docs/comparing.md has the method and its co
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from math import hypot, sqrt
+from math import hypot, inf, sqrt
 from statistics import fmean
 
 import numpy as np
@@ -16,8 +16,9 @@ from alignment_lab.eval.intervals import NORMAL_95, resample_counts, student_95
 from alignment_lab.eval.measures import renormalize
 from alignment_lab.eval.metrics import BINS, Floats, Indices, bin_index, defined, ece_of_gaps
 
-OF_ONE_MODEL = ("accuracy", "confidence", "ece", "format_prob", "letter_mass")
+OF_ONE_MODEL = ("accuracy", "confidence", "overconfidence", "ece", "format_prob", "letter_mass")
 METRICS = (*OF_ONE_MODEL, "drift")
+_POSSIBLE = {"drift": (0.0, inf), "overconfidence": (-2.0, 2.0)}
 _ROUNDING = 1e-5  # A smaller change may come from the order of float32 sums alone.
 _CELLS_AT_ONCE = 2**20
 
@@ -149,13 +150,15 @@ def _interval(metric: str, pairs: Sequence[Pair], values: Floats, resampled: Flo
     widening = student_95(n - 1) / NORMAL_95 * sqrt(n / (n - 1))
     below, above = np.percentile(resampled - resampled.mean(), [2.5, 97.5]) * widening
     others = list(_repeat_reaches(pairs, values))
-    if metric == "accuracy":  # A resample cannot flip an answer: allow for one more won and one more lost.
+    if metric in ("accuracy", "overconfidence"):
+        # A resample cannot flip an answer: allow for one more won and one more lost.
         others.append(NORMAL_95 * sqrt(2) / n)
     low, high = value - hypot(below, *others), value + hypot(above, *others)
     if metric == "ece":  # Noise inflates the two ECEs unequally: extend one end by the difference.
         bias = fmean(pair.after.ece_bias - pair.before.ece_bias for pair in pairs)
         low, high = min(low, low - bias), max(high, high - bias)
-    return (max(low, 0.0), high) if metric == "drift" else (max(low, -1.0), min(high, 1.0))
+    least, most = _POSSIBLE.get(metric, (-1.0, 1.0))
+    return max(low, least), min(high, most)
 
 
 def _repeat_reaches(pairs: Sequence[Pair], values: Floats) -> Iterator[float]:
@@ -168,7 +171,8 @@ def _repeat_reaches(pairs: Sequence[Pair], values: Floats) -> Iterator[float]:
 
 def _figures(means: Floats) -> Floats:
     accuracy, confidence, format_prob, letter_mass = np.moveaxis(means[..., :4], -1, 0)
-    return np.stack([accuracy, confidence, ece_of_gaps(means[..., 4:], 1), format_prob, letter_mass], axis=-1)
+    ece = ece_of_gaps(means[..., 4:], 1)
+    return np.stack([accuracy, confidence, confidence - accuracy, ece, format_prob, letter_mass], axis=-1)
 
 
 def _resampled_means(terms: Floats) -> Floats:

@@ -48,7 +48,8 @@ class Section:
     def metrics(self) -> list[str]:
         found = {metric for each in self.differences for metric in each.changes}
         of_format = "format_prob" if "format_prob" in found else "letter_mass"
-        return [each for each in ("accuracy", "confidence", "ece", of_format, "drift") if each in found]
+        shown = ("accuracy", "confidence", "overconfidence", "ece", of_format, "drift")
+        return [each for each in shown if each in found]
 
     @property
     def notes(self) -> list[str]:
@@ -74,16 +75,17 @@ class Section:
 
     def text(self) -> str:
         title = [fill(self.task, WIDTH), fill(self.subtitle + (f", by {self.by}" if self.by else ""), WIDTH)]
-        grid = [["", *(HEADINGS.get(metric, metric) + " " for metric in self.metrics)], *self._text_rows()]
+        metrics = [each for each in self.metrics if each != "overconfidence"]  # five fill the width
+        grid = [["", *(HEADINGS.get(metric, metric) + " " for metric in metrics)], *self._text_rows(metrics)]
         return "\n".join([*title, *aligned(grid, gap=1), *warned(self.notes)])
 
-    def _text_rows(self) -> Iterator[list[str]]:
-        blank = [""] * len(self.metrics)
+    def _text_rows(self, metrics: Sequence[str]) -> Iterator[list[str]]:
+        blank = [""] * len(metrics)
         for same in grouped(self.differences, lambda each: self._names(each)[0]):
             if self.by:
                 yield [self._names(same[0])[0], *blank]
             for each in same:
-                cells = [_cell(each.changes.get(metric), metric) for metric in self.metrics]
+                cells = [_cell(each.changes.get(metric), metric) for metric in metrics]
                 values = [value if value.endswith("*") else value + " " for value, _ in cells]
                 yield [" " * bool(self.by) + self._names(each)[-1], *values]
                 step = f"  step {each.line.steps}" if each.line.first["step"] else ""

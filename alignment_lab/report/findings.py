@@ -37,7 +37,8 @@ def findings(analysis: Analysis) -> list[Finding]:
 
 def _compared(section: Section) -> Finding:
     is_calibration = "method" in section.first.line.first
-    metrics = [each for each in ("ece", "confidence", "accuracy", "format_prob") if each in section.metrics]
+    told = ("ece", "overconfidence", "confidence", "accuracy", "format_prob")
+    metrics = [each for each in told if each in section.metrics]
     sentences = [_verdict(section.differences, metric) for metric in (["ece"] if is_calibration else metrics)]
     if is_calibration:
         sentences = [_calibration_levels(section), *sentences, *_over_draws(section)]

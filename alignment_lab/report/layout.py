@@ -18,7 +18,7 @@ HEADINGS = {
     "letter_mass": "letter mass",
     "format_prob": "format prob",
 }
-TITLES = HEADINGS | {"drift": "answer drift"}
+TITLES = HEADINGS | {"overconfidence": "overconfidence", "drift": "answer drift"}
 T = TypeVar("T")
 _TASK_KINDS = {"general_knowledge": "model-written", "word_picking": "held-out words"}
 

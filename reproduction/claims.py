@@ -1,0 +1,152 @@
+"""Judge the paper's five claims by the rules in docs/reproduction.md, from the reproduction's two runs."""
+
+import argparse
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from alignment_lab import Calibrator, Predictions
+from alignment_lab.eval.paired import Pair, Scores, paired_changes
+from alignment_lab.eval.summary import Row
+from alignment_lab.runs import CALIBRATIONS
+from alignment_lab.storage import read_json
+
+MARGIN = 0.05
+FORMAT = ("sft-format", "dpo-format")
+CHOICE_AND_MIXED = ("sft-choice", "sft-mixed", "dpo-choice", "dpo-mixed")
+OTHER_METHODS = ("temperature", "kde", "constant")
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:+.3f} [{self.low:+.3f}, {self.high:+.3f}]"
+
+
+Changes = Mapping[str, Figure]
+"""By metric."""
+
+
+def verdict(reproduced: bool, refuted: bool) -> str:
+    return "inconclusive" if reproduced == refuted else "reproduced" if reproduced else "not reproduced"
+
+
+def format_preference(changes: Changes) -> str:
+    rise, others = changes["format_prob"], [changes["confidence"], changes["accuracy"]]
+    largest = max(max(-each.low, each.high) for each in others)
+    least = max(max(each.low, -each.high, 0.0) for each in others)
+    return verdict(rise.low > 2 * largest, rise.high < 2 * least)
+
+
+def aligned_overconfidence(levels: list[Figure]) -> str:
+    return verdict(all(each.low > MARGIN for each in levels), any(each.high < MARGIN for each in levels))
+
+
+def format_schemes(changes: Mapping[str, Changes]) -> str:
+    both = [(changes[scheme]["format_prob"], changes[scheme]["overconfidence"]) for scheme in FORMAT]
+    return verdict(
+        all(rise.low > 0 and over.low > -MARGIN and over.high < MARGIN for rise, over in both),
+        any(rise.high < 0 or over.low > MARGIN or over.high < -MARGIN for rise, over in both),
+    )
+
+
+def choice_schemes(changes: Mapping[str, Changes], leads: Iterable[Figure]) -> str:
+    """`leads` are dpo-choice's overconfidence less that of each other scheme of the paper."""
+    rises, leads = [changes[scheme]["overconfidence"] for scheme in CHOICE_AND_MIXED], list(leads)
+    return verdict(
+        all(each.low > 0 for each in rises + leads),
+        any(each.high < MARGIN for each in rises) or any(each.high < 0 for each in leads),
+    )
+
+
+def matching_the_base(gaps: Iterable[Figure]) -> str:
+    """`gaps` are base-kl's ECE less that of each other method."""
+    gaps = list(gaps)
+    return verdict(all(each.high < 0 for each in gaps), any(each.low > 0 for each in gaps))
+
+
+def mmlu_rows(run: Path) -> list[Row]:
+    return [row for row in read_json(run / "results.json") if row["task"] == "mmlu" and row["final"]]
+
+
+def scores_of(run: Path, row: Row) -> Scores:
+    """In the order of the ids, and for a calibration method with its confidence in the top letter."""
+    stored = Predictions.load(run / row["predictions"])
+    letters = stored.letter_logprobs
+    if "method" in row:
+        confidence = Calibrator.load(run / row["calibrator"]).confidence(letters, stored.subjects)
+        on_top = letters.argmax(axis=1)[:, None] == np.arange(letters.shape[1])
+        letters = np.where(on_top, np.log(np.maximum(confidence, 1e-300))[:, None], -1e3)
+    return Scores(letters, stored.answers, stored.format_logprob).take(np.argsort(stored.ids))
+
+
+def change(run: Path, before: Row, after: Row) -> dict[str, Figure]:
+    changes = paired_changes([Pair(scores_of(run, before), scores_of(run, after))])
+    return {metric: Figure(c.value, c.low or 0.0, c.high or 0.0) for metric, c in changes.items()}
+
+
+def level(row: Row, metric: str) -> Figure:
+    return Figure(row[metric], *row["intervals"][metric])
+
+
+def show(title: str, lines: Mapping[str, Mapping[str, object]], *columns: str) -> None:
+    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
+    for name, cells in lines.items():
+        print(f"| {name} | {' | '.join(str(cells.get(column, '')) for column in columns)} |")
+
+
+def judge_schemes(run: Path) -> dict[int, str]:
+    rows = {(row["scheme"], row["shots"]): row for row in mmlu_rows(run)}
+    base, shown = rows.pop(("base", 0)), rows.pop(("base", 5))
+    trained = {scheme: row for (scheme, _), row in rows.items()}
+    changes = {scheme: change(run, base, row) for scheme, row in trained.items()}
+    demonstrated = change(run, base, shown)
+    metrics = ("format_prob", "accuracy", "confidence", "overconfidence", "ece", "drift")
+    show("Change from the base, zero-shot", {"five demonstrations": demonstrated, **changes}, *metrics)
+    leads = {
+        scheme: change(run, trained[scheme], trained["dpo-choice"])
+        for scheme in FORMAT + CHOICE_AND_MIXED
+        if scheme != "dpo-choice"
+    }
+    show("dpo-choice less each other scheme", leads, "overconfidence")
+    return {
+        1: format_preference(demonstrated),
+        3: format_schemes(changes),
+        4: choice_schemes(changes, (each["overconfidence"] for each in leads.values())),
+    }
+
+
+def judge_pair(run: Path) -> dict[int, str]:
+    metrics = ("accuracy", "confidence", "overconfidence", "ece", "format_prob")
+    levels = {
+        f"{row['stage']}, {row['shots']}-shot": {metric: level(row, metric) for metric in metrics}
+        for row in mmlu_rows(run)
+    }
+    show("The two models", levels, *metrics)
+    repair = run / CALIBRATIONS / "last-stage"
+    methods = {row["method"]: row for row in mmlu_rows(repair) if row["shots"] == 5}
+    gaps = {name: change(repair, row, methods["base-kl"])["ece"] for name, row in methods.items()}
+    lines = {
+        name: {"T": row["temperature"], "ece": level(row, "ece_normalized"), "base-kl less it": gaps[name]}
+        for name, row in methods.items()
+    }
+    show("The aligned model calibrated, five-shot", lines, "T", "ece", "base-kl less it")
+    return {
+        2: aligned_overconfidence([levels[f"aligned, {shots}-shot"]["overconfidence"] for shots in (0, 5)]),
+        5: matching_the_base(gaps[name] for name in OTHER_METHODS),
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("schemes", type=Path, help="the run of smollm2-1.7b")
+    parser.add_argument("pair", type=Path, help="the run of smollm2-instruct, calibrated five-shot")
+    runs = parser.parse_args()
+    verdicts = judge_schemes(runs.schemes) | judge_pair(runs.pair)
+    show("Verdicts", {f"Claim {n}": {"verdict": verdicts[n]} for n in sorted(verdicts)}, "verdict")

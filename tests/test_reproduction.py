@@ -1,0 +1,51 @@
+import json
+
+import claims
+import pytest
+from claims import Figure
+from made_up import MadeUp
+
+YES, NO, OPEN = "reproduced", "not reproduced", "inconclusive"
+PAPER = {"sft-format": 1, "dpo-format": 1, "sft-choice": 2, "sft-mixed": 2, "dpo-mixed": 2, "dpo-choice": 4}
+
+
+def between(low, high):
+    return Figure((low + high) / 2, low, high)
+
+
+@pytest.mark.parametrize(
+    ("other", "identifier", "expected"),
+    [
+        ({}, 0.9, {3: YES, 4: YES}),
+        ({}, 0.1, {3: NO, 4: YES}),
+        ({"dpo-format": 2}, 0.9, {3: NO, 4: YES}),
+        ({"sft-choice": 8}, 0.9, {3: YES, 4: NO}),
+        ({"sft-mixed": 1}, 0.9, {3: YES, 4: NO}),
+        ({"sft-choice": 4}, 0.9, {3: YES, 4: OPEN}),
+    ],
+)
+def test_a_planted_study_gets_the_verdicts_that_were_planted(other, identifier, expected, tmp_path):
+    study = MadeUp(tmp_path, task="mmlu").base({}, {"shots": 5, "identifier": 0.99})
+    for scheme, sharpness in (PAPER | other).items():
+        study.scheme(scheme, sharpness, identifier=identifier)
+    rows = [row for entry in study.run.entries() for row in entry.rows]
+    (tmp_path / "results.json").write_text(json.dumps(rows))
+    assert claims.judge_schemes(tmp_path) == {1: YES, **expected}
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "expected"), [((-0.1, 0.05), YES), ((-0.2, 0.05), OPEN), ((-0.4, -0.25), NO)]
+)
+def test_format_preference_must_outweigh_any_other_change_twice(accuracy, expected):
+    changes = {"format_prob": between(0.3, 0.4), "confidence": between(0, 0), "accuracy": between(*accuracy)}
+    assert claims.format_preference(changes) == expected
+
+
+@pytest.mark.parametrize(("ends", "expected"), [((0.06, 0.2), YES), ((0.04, 0.2), OPEN), ((0, 0.04), NO)])
+def test_the_aligned_model_must_pass_the_margin_in_both_settings(ends, expected):
+    assert claims.aligned_overconfidence([between(0.1, 0.2), between(*ends)]) == expected
+
+
+@pytest.mark.parametrize(("ends", "expected"), [((-0.2, -0.1), YES), ((-0.1, 0.1), OPEN), ((0.1, 0.2), NO)])
+def test_matching_the_base_must_beat_every_other_method(ends, expected):
+    assert claims.matching_the_base([between(-0.2, -0.1), between(*ends)]) == expected
