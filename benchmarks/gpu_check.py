@@ -12,12 +12,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from side_by_side import job_of, quieten, race, timed, training_race
+from side_by_side import PRECOMPUTED, job_of, our_step, quieten, race, stock_step, timed
 from stand_ins import byte_level_tokenizer, random_network
 from stock_trl import first_batch_gradients, stock_trainer
 
@@ -172,15 +173,17 @@ def speed_checks(folder: str, task: str, size: Size) -> Iterator[Check]:
         repeats,
     )
     races = {"five-shot scoring against plain batches": scoring}
-    for scheme in ("sft-mixed", "dpo-mixed"):
-        races[f"{scheme} step against TRL"] = training_race(model, job_of(model, scheme, size.steps), repeats)
+    for scheme, settings in (("sft-mixed", {}), ("dpo-mixed", {}), ("dpo-mixed", PRECOMPUTED)):
+        job = job_of(model, scheme, size.steps)
+        races[f"{scheme} step against TRL{' with a precomputed reference' * bool(settings)}"] = race(
+            partial(our_step, model, job), partial(stock_step, model, job, **settings), repeats
+        )
     for name, each in races.items():
         gap = each.differences.mean()
-        yield (
-            name,
-            f"{each.ours:.3f} s against {each.peer:.3f} s ({each.ratio:.1f}x); results differ by {gap:.0e}",
-            gap < 0.2,
+        ours, peer = (
+            f"{lap.seconds:.3f} s in {lap.peak_bytes / 1e9:.1f} GB" for lap in (each.ours, each.peer)
         )
+        yield name, f"{ours} against {peer} ({each.ratio:.1f}x); results differ by {gap:.0e}", gap < 0.2
 
 
 def main(arguments: list[str]) -> int:

@@ -1,6 +1,9 @@
 """Timing us and a peer in turn on the same work, and a training step as one such piece of work."""
 
+import gc
 import logging
+import resource
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -21,20 +24,32 @@ from alignment_lab.training.reference import Reference
 from alignment_lab.training.trainers import trainer_for
 from alignment_lab.variants import load_variants
 
-Timed = Callable[[], tuple[float, Any]]
-"""Does the work once, and returns its seconds and its result."""
+PRECOMPUTED = {"precompute_ref_log_probs": True}
+
+
+@dataclass(frozen=True)
+class Lap:
+    """Some work, done once."""
+
+    seconds: float
+    result: Any
+    peak_bytes: int
 
 
 @dataclass(frozen=True)
 class Race:
-    ours: float
-    peer: float
-    differences: np.ndarray
-    """Between the two results, in absolute value."""
+    """Each side's median time and highest peak."""
+
+    ours: Lap
+    peer: Lap
 
     @property
     def ratio(self) -> float:
-        return self.peer / self.ours
+        return self.peer.seconds / self.ours.seconds
+
+    @property
+    def differences(self) -> np.ndarray:
+        return np.abs(np.subtract(self.ours.result, self.peer.result))
 
 
 def quieten() -> None:
@@ -43,18 +58,28 @@ def quieten() -> None:
     datasets.disable_progress_bars()
 
 
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+def timed(work: Callable[[], Any]) -> Lap:
+    """The peak is the GPU's during the work, or without one the process's since it began."""
+    if on_gpu := torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
     result = work()
-    if torch.cuda.is_initialized():
+    if on_gpu:
         torch.cuda.synchronize()
-    return time.perf_counter() - start, result
+    seconds = time.perf_counter() - start
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return Lap(seconds, result, torch.cuda.max_memory_allocated() if on_gpu else resident)
 
 
-def race(ours: Timed, peer: Timed, repeats: int) -> Race:
-    runs = [(ours(), peer()) for _ in range(repeats)]
-    our_time, peer_time = (median(run[side][0] for run in runs) for side in (0, 1))
-    return Race(our_time, peer_time, np.abs(np.subtract(runs[0][0][1], runs[0][1][1])))
+def race(ours: Callable[[], Lap], peer: Callable[[], Lap], repeats: int) -> Race:
+    sides = zip(*((ours(), peer()) for _ in range(repeats)), strict=True)
+    return Race(
+        *(
+            Lap(median(lap.seconds for lap in laps), laps[0].result, max(lap.peak_bytes for lap in laps))
+            for laps in sides
+        )
+    )
 
 
 def job_of(model: Model, scheme: str, steps: int, counterbalance: bool = True) -> Job:
@@ -65,20 +90,20 @@ def job_of(model: Model, scheme: str, steps: int, counterbalance: bool = True) -
     return plan_jobs(variant, load_schemes([scheme]), 0, groups, model.tokenizer, model.max_length)[0]
 
 
-def training_race(model: Model, job: Job, repeats: int) -> Race:
-    """The mean step of a whole short training, so that DPO's reference counts on both sides."""
-    steps = job.train.max_steps
+def our_step(model: Model, job: Job) -> Lap:
+    with trainer_for(model.network, model.tokenizer, job, Reference([job.rows]), model.budget) as trainer:
+        return _mean_step(trainer)
 
-    def step(trainer: Any) -> tuple[float, list[float]]:
-        seconds, _ = timed(trainer.train)
-        return seconds / steps, [entry["loss"] for entry in trainer.state.log_history[:steps]]
 
-    def ours() -> tuple[float, list[float]]:
-        with trainer_for(model.network, model.tokenizer, job, Reference([job.rows]), model.budget) as trainer:
-            return step(trainer)
+def stock_step(model: Model, job: Job, **settings: Any) -> Lap:
+    with stock_trainer(model.network, model.tokenizer, job, **settings) as trainer:
+        return _mean_step(trainer)
 
-    def peer() -> tuple[float, list[float]]:
-        with stock_trainer(model.network, model.tokenizer, job) as trainer:
-            return step(trainer)
 
-    return race(ours, peer, repeats)
+def _mean_step(trainer: Any) -> Lap:
+    """Of a whole short training, so that DPO's reference counts on both sides. The result is each loss."""
+    lap, steps = timed(trainer.train), trainer.args.max_steps
+    seconds = lap.seconds + getattr(trainer, "precompute_seconds", 0.0)
+    return Lap(
+        seconds / steps, [entry["loss"] for entry in trainer.state.log_history[:steps]], lap.peak_bytes
+    )

@@ -14,3 +14,9 @@ def lm_eval_logprobs(
     peer = HFLM(pretrained=network, tokenizer=tokenizer, batch_size=batch_size)
     requests = [Instance("loglikelihood", {}, pair, index) for index, pair in enumerate(pairs)]
     return [logprob for logprob, _ in peer.loglikelihood(requests, disable_tqdm=True)]
+
+
+def lm_eval_letters(network: Any, tokenizer: Any, prompts: Sequence[str], batch_size: int) -> list[float]:
+    """Four to a prompt. The identifier is not asked for, since it would cost lm-eval a second pass."""
+    pairs = [(f"{prompt} (", letter) for prompt in prompts for letter in "ABCD"]
+    return lm_eval_logprobs(network, tokenizer, pairs, batch_size)

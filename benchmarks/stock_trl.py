@@ -1,6 +1,7 @@
 """TRL's own trainers on a job's tokens: the peer in the benchmark, and the reference in the tests."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,7 +33,15 @@ class Sft(SFTTrainer):
 class Dpo(DPOTrainer):
     """Fed our tokens, since it has no way to take them and would append an EOS to text."""
 
+    precompute_seconds = 0.0
+
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+        return dataset
+
+    def _precompute_ref_logps(self, *arguments: Any) -> Dataset:
+        start = time.perf_counter()
+        dataset = super()._precompute_ref_logps(*arguments)
+        self.precompute_seconds = time.perf_counter() - start
         return dataset
 
     def _send_telemetry(self) -> None:
@@ -40,7 +49,7 @@ class Dpo(DPOTrainer):
 
 
 @contextmanager
-def stock_trainer(network: Any, tokenizer: Any, job: Job) -> Iterator[Any]:
+def stock_trainer(network: Any, tokenizer: Any, job: Job, **settings: Any) -> Iterator[Any]:
     """It has no warm-up, so it matches a job with `warmup_steps=0`. Afterwards `network` is as it was."""
     set_seed(job.seed)
     lora = LoraConfig(
@@ -55,7 +64,7 @@ def stock_trainer(network: Any, tokenizer: Any, job: Job) -> Iterator[Any]:
         "logging_steps": 1,
         "save_strategy": "no",
     }
-    options |= job.scheme.loss.model_dump(exclude_none=True)
+    options |= job.scheme.loss.model_dump(exclude_none=True) | settings
     if network.device.type == "cuda":
         options |= {"use_cpu": False, "bf16": network.dtype == torch.bfloat16}
     with tempfile.TemporaryDirectory() as folder:

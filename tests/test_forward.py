@@ -1,11 +1,14 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from parts import plain_logprobs, tiny_network
+from peft import LoraConfig, get_peft_model
 
-from alignment_lab.models import llama
+from alignment_lab.models import linear, llama
 from alignment_lab.models.architectures import SHARING_FAMILIES, sharing_length
 from alignment_lab.models.forward import next_token_logits
 from alignment_lab.models.prefix_tree import PrefixTree
@@ -168,6 +171,38 @@ def test_the_head_of_a_half_precision_model_runs_in_fp32(family):
     assert network.lm_head.weight.dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_adapter_in_half_precision_errs_no_more_than_pefts_own_forward(dtype):
+    network, contexts = tiny_network().to(dtype), branching_contexts()
+    get_peft_model(network, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    with torch.no_grad():
+        shared = ours(network, contexts, row_tokens=16).double().log_softmax(-1)
+    plain, exact = (
+        torch.stack([plain_logprobs(each, context)[-1] for context in contexts])
+        for each in (network, copy.deepcopy(network).float())
+    )
+    assert (shared - exact).norm() < 1.5 * (plain - exact).norm()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch lacks oneDNN")
+@pytest.mark.parametrize(("family", "options"), [("llama", {"mlp_bias": True}), ("qwen2", {})])
+def test_frozen_layers_give_the_same_scores_and_gradients_through_onednn(family, options, monkeypatch):
+    monkeypatch.setattr(linear, "_AVX512", True)
+    network, contexts = tiny_network(family, **options).requires_grad_(False), branching_contexts()
+    for name, weight in network.named_parameters():
+        if name.endswith("bias"):
+            weight.normal_()
+    trained = [network.get_input_embeddings().weight, network.model.layers[0].mlp.up_proj.weight]
+    trained = [each.requires_grad_() for each in trained]
+    plain = sum(network(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
+    with torch.profiler.profile() as profile:
+        shared = ours(network, contexts, row_tokens=9).log_softmax(-1)[:, 5].sum()
+    assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+    torch.testing.assert_close(
+        *([each, *torch.autograd.grad(each, trained)] for each in (shared, plain)), atol=1e-4, rtol=1e-4
+    )
+
+
 def test_a_model_whose_head_is_offloaded_by_a_device_map_equals_its_plain_forward(tmp_path):
     from accelerate import dispatch_model
 
@@ -182,7 +217,8 @@ def test_a_model_whose_head_is_offloaded_by_a_device_map_equals_its_plain_forwar
 def test_the_node_at_which_a_context_ends_sees_exactly_that_context(contexts, row_tokens):
     seen, found = np.empty((0, 2), dtype=int), {}
     for row in PrefixTree([np.array(context) for context in contexts]).rows(row_tokens):
-        seen = np.concatenate([seen[row.kept], np.stack([row.positions, row.tokens], axis=1)])
+        seen = np.concatenate([seen, np.stack([row.positions, row.tokens], axis=1)])
         for index, column in zip(row.contexts, row.columns, strict=True):
             found[index] = [tuple(node) for node in seen[row.visible[column]]]
+        seen = seen[row.kept]
     assert found == {index: list(enumerate(context)) for index, context in enumerate(contexts)}

@@ -16,7 +16,7 @@ from alignment_lab.models.linear import fast_products, in_fp32
 from alignment_lab.models.prefix_tree import Ints, PrefixTree
 
 # Longer rows multiply matrices more efficiently, but attention within a row costs the square of its length.
-CPU_ROW_TOKENS = 384
+_CPU_ROW_TOKENS = 512
 # Not cuDNN's, which builds a graph for each shape, and nearly every row has a new one.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -49,10 +49,8 @@ def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) ->
 def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Compute each distinct token once. A row finds its ancestors' keys and values in the cache."""
     tree = PrefixTree(contexts)
-    direct = llama.applies(model)
-    longest = llama.CPU_ROW_TOKENS if direct else CPU_ROW_TOKENS
-    row_tokens = min(budget, longest) if model.device.type == "cpu" else budget
-    return (_direct_rows if direct else _masked_rows)(model, tree, row_tokens)
+    row_tokens = min(budget, _CPU_ROW_TOKENS) if model.device.type == "cpu" else budget
+    return (_direct_rows if llama.applies(model) else _masked_rows)(model, tree, row_tokens)
 
 
 def _direct_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
@@ -72,9 +70,6 @@ def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> I
         "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
     )
     for row in tree.rows(row_tokens):
-        for layer in cache.layers if cache is not None else ():
-            kept = torch.as_tensor(row.kept, device=layer.keys.device)
-            layer.keys, layer.values = layer.keys.index_select(2, kept), layer.values.index_select(2, kept)
         # Additive, because eager attention would add a boolean mask to the scores and hide nothing.
         mask = torch.zeros(row.visible.shape, dtype=model.dtype, device=model.device)
         mask.masked_fill_(torch.as_tensor(~row.visible, device=model.device), torch.finfo(model.dtype).min)
@@ -87,6 +82,9 @@ def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> I
             use_cache=cache is not None,
             **{cache_argument: cache},
         )
+        for layer in cache.layers if cache is not None else ():
+            kept = torch.as_tensor(row.kept, device=layer.keys.device)
+            layer.keys, layer.values = layer.keys.index_select(2, kept), layer.values.index_select(2, kept)
         if len(row.contexts):
             yield row.contexts, logits
 

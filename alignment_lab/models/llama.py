@@ -17,7 +17,6 @@ from torch.nn import functional
 from alignment_lab.models.linear import fast_products
 from alignment_lab.models.prefix_tree import Ints, Row
 
-CPU_ROW_TOKENS = 1024
 # Queries that attend together. Fewer waste less on keys that they cannot see, but leave a GPU half idle.
 _BLOCK = {"cpu": 96, "cuda": 512}
 _KEY_MULTIPLE = 8  # or CUDA's kernel pads a copy of the mask in every layer
@@ -61,12 +60,10 @@ def final_states(model: Any, rows: Iterator[Row]) -> Iterator[tuple[Ints, Tensor
             normed = _normed(layer.input_layernorm, hidden)
             keys = _rotated(_heads(attention.k_proj, normed, attention.head_dim), cos, sin)
             new = [keys, _heads(attention.v_proj, normed, attention.head_dim)]
+            if index in past:
+                new = [torch.cat(both) for both in zip(past.pop(index), new, strict=True)]
             if len(kept):
-                new = [
-                    torch.cat([old.index_select(0, kept), own])
-                    for old, own in zip(past[index], new, strict=True)
-                ]
-            past[index] = new
+                past[index] = [each.index_select(0, kept) for each in new]
             if index == len(body.layers) - 1:
                 if not len(columns):
                     break

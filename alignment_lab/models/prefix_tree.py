@@ -16,10 +16,10 @@ class Row:
 
     tokens: Ints
     positions: Ints
-    kept: Ints
-    """Which of the nodes that the previous row could see are ancestors of this row."""
     visible: NDArray[np.bool_]
-    """(T, kept + T): whether a node attends to each kept node, then to each node of the row."""
+    """(T, P + T): whether a node attends to each node that the previous row kept, then to each of its own."""
+    kept: Ints
+    """Which of those P + T nodes are ancestors of the next row."""
     contexts: Ints
     """The contexts that end in this row."""
     columns: Ints
@@ -53,8 +53,8 @@ class PrefixTree:
         """Cut the nodes into rows of about equal size, none above `row_tokens`."""
         seen = np.empty(0, dtype=int)
         for nodes in np.array_split(np.arange(len(self.tokens)), -(-len(self.tokens) // row_tokens)):
-            kept = np.flatnonzero(self.end[seen] > nodes[0])
-            seen = np.concatenate([seen[kept], nodes])
+            seen = np.concatenate([seen, nodes])
+            kept = np.flatnonzero(self.end[seen] > nodes[-1] + 1)
             ending = slice(*np.searchsorted(self.last_node, [nodes[0], nodes[-1] + 1]))
             yield Row(
                 tokens=self.tokens[nodes],
@@ -64,6 +64,7 @@ class PrefixTree:
                 contexts=self.order[ending],
                 columns=self.last_node[ending] - nodes[0],
             )
+            seen = seen[kept]
 
     def groups(self, tokens: int) -> list[Ints]:
         """The contexts in groups that each add about `tokens` nodes at most. One group if all fit."""

@@ -1,0 +1,133 @@
+"""The work that speed.py times, for us and for the peers. Each function is run in a process of its own."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from side_by_side import Lap, job_of, our_step, stock_step, timed
+from stock_lm_eval import lm_eval_letters
+from stock_trl import stock_trainer
+
+import alignment_lab as lab
+from alignment_lab.eval.exam import Exam, prepare_exam
+from alignment_lab.eval.options import TaskOptions
+from alignment_lab.eval.scoring import score
+from alignment_lab.models.linear import fast_products
+from alignment_lab.models.loading import Model
+from alignment_lab.models.prefix_tree import PrefixTree
+from alignment_lab.questions.protocol import Assignment
+from alignment_lab.recipe import PAPER_SCHEMES, ModelSettings
+
+SHOTS = (0, 5)
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    data: Path | None
+    subject: str
+    limit: int | None
+    steps: int
+
+    def model(self) -> Model:
+        return Model(ModelSettings(name=self.name, device="cpu"))
+
+    def assignment(self, shots: int) -> Assignment:
+        options = TaskOptions(
+            task=["mmlu"], data=self.data, subjects=[self.subject], shots=[shots], limit=self.limit
+        )
+        return options.assignments(options.tasks())[0]
+
+    def exam(self, model: Model, shots: int) -> Exam:
+        return prepare_exam(self.assignment(shots), model.tokenizer, model.max_length)
+
+
+def our_scoring(work: Work, shots: int) -> Lap:
+    """This includes rendering and encoding, and yields the identifier's probability as well."""
+    model = work.model()
+    network, tokenizer = model.network, model.tokenizer
+    prepare = partial(prepare_exam, work.assignment(shots), tokenizer, model.max_length)
+    return timed(lambda: score(network, tokenizer, prepare()).letter_logprobs.ravel())
+
+
+def stock_scoring(work: Work, shots: int, batch_size: int) -> Lap:
+    model = work.model()
+    prompts = [item.prompt for item in work.exam(model, shots).items]
+    return timed(partial(lm_eval_letters, model.network, model.tokenizer, prompts, batch_size))
+
+
+def scoring_flops(work: Work, shots: int) -> float:
+    """The least that scoring needs: each distinct token through each weight of the layers."""
+    model = work.model()
+    tokens = len(PrefixTree([item.ids for item in work.exam(model, shots).items]).tokens)
+    return 2 * tokens * model.skeleton().base_model.num_parameters(exclude_embeddings=True)
+
+
+def matrix_rates() -> list[float]:
+    """FLOP/s at best, of torch's own linear layer and of the one that we use."""
+    inputs, weight = torch.randn(1024, 2048), torch.randn(2048, 2048)
+
+    def rate() -> float:
+        laps = [timed(partial(torch.nn.functional.linear, inputs, weight)).seconds for _ in range(20)]
+        return 2 * len(inputs) * weight.numel() / min(laps)
+
+    own = rate()
+    with fast_products(weight.device):
+        return [own, rate()]
+
+
+def our_training(work: Work, scheme: str, counterbalance: bool) -> Lap:
+    model = work.model()
+    return our_step(model, job_of(model, scheme, work.steps, counterbalance))
+
+
+def stock_training(work: Work, scheme: str, counterbalance: bool, settings: dict[str, Any]) -> Lap:
+    model = work.model()
+    return stock_step(model, job_of(model, scheme, work.steps, counterbalance), **settings)
+
+
+def our_study(work: Work) -> Lap:
+    """The llama-7b recipe with one seed and final checkpoints only, from loading to the report."""
+    overrides = {"model.name": work.name, "model.device": "cpu", "seeds": 0, "wandb.mode": "disabled"}
+    overrides |= {"train.max_steps": work.steps, "train.warmup_steps": 0, "train.checkpoints": []}
+    overrides |= {"eval.tasks": ["mmlu"], "eval.subjects.mmlu": [work.subject], "eval.limit": work.limit}
+    overrides |= {"eval.data.mmlu": str(work.data)} if work.data else {}
+
+    def study() -> np.ndarray:
+        with tempfile.TemporaryDirectory() as folder:
+            files = [
+                Path(folder, row["predictions"]) for row in lab.study("llama-7b", overrides, out=folder).rows
+            ]
+            return np.ravel([lab.Predictions.load(file).letter_logprobs for file in files])
+
+    return timed(study)
+
+
+def stock_study(work: Work, batch_sizes: dict[int, int], dpo_settings: dict[str, Any]) -> Lap:
+    """It loads the base once and merges each adapter, and computes no metric and writes no report."""
+
+    def study() -> np.ndarray:
+        model = work.model()
+        prompts = {shots: [item.prompt for item in work.exam(model, shots).items] for shots in SHOTS}
+
+        def scores() -> list[list[float]]:
+            return [
+                lm_eval_letters(model.network, model.tokenizer, prompts[n], batch_sizes[n]) for n in SHOTS
+            ]
+
+        found = scores()
+        for scheme in PAPER_SCHEMES:
+            job, settings = job_of(model, scheme, work.steps), dpo_settings if "dpo" in scheme else {}
+            with stock_trainer(model.network, model.tokenizer, job, **settings) as trainer:
+                trainer.train()
+                trainer.save_model()
+                trainer.model.eval().merge_adapter()
+                found += scores()
+                trainer.model.unmerge_adapter()
+        return np.ravel(found)
+
+    return timed(study)
