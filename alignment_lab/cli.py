@@ -2,7 +2,6 @@
 
 import io
 import json
-import logging
 import os
 import sys
 import warnings
@@ -292,7 +291,6 @@ def main() -> None:
         os.environ.setdefault(name, value)
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
-        logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # of optional kernels, on every import
     try:
         app(prog_name="alignment-lab")
     except LabError as error:

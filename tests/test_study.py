@@ -1,6 +1,9 @@
 import json
+import os
 import shutil
 import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -178,6 +181,18 @@ def test_a_seventh_scheme_and_two_seeds_run_on_one_load_and_no_network(small, tm
     assert rows[0]["confidence"] != rows[2]["confidence"]
     assert "sd, 2 seeds" in results.table()
     assert (len(loads), attempts) == (1, [])
+
+
+def test_no_library_reaches_for_the_network_on_import_either(small, tmp_path):
+    program = (
+        "import sys; import alignment_lab as lab; asked = []\n"
+        "sys.addaudithook(lambda event, what: event == 'socket.getaddrinfo' and asked.append(what))\n"
+        "lab.train('quickstart', sys.argv[2:], scheme='sft-format', out=sys.argv[1]); print(asked)"
+    )
+    online = {name: value for name, value in os.environ.items() if not name.endswith("_OFFLINE")}
+    command = [sys.executable, "-c", program, tmp_path / "run", *small]
+    done = subprocess.run(command, env=online, capture_output=True, text=True)
+    assert (done.stdout, "kernel" in done.stderr) == ("[]\n", False), done.stderr
 
 
 def test_a_scheme_that_the_tokenizer_cannot_split_is_refused_before_weights_load(

@@ -19,10 +19,18 @@ from alignment_lab.hashing import digest_files
 from alignment_lab.models.architectures import context_window
 from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.files import explained, load_tokenizer, locate
-from alignment_lab.models.precision import Precision, choose_device, device_map, keep_4bit_trainable
+from alignment_lab.models.precision import (
+    Precision,
+    choose_device,
+    device_map,
+    import_bitsandbytes_offline,
+    keep_4bit_trainable,
+)
 from alignment_lab.recipe import ModelSettings
 
 _DEFINING_SUFFIXES = (".safetensors", ".bin", ".py")
+
+import_bitsandbytes_offline()  # before PEFT, TRL or transformers imports it
 
 
 class Model:

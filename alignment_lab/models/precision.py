@@ -1,6 +1,9 @@
 """Choosing a device and a precision, and the loading options that follow from them."""
 
+import logging
+import sys
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -66,6 +69,18 @@ def device_map(device: str) -> str | dict[str, Any]:
     if device == "split":
         return "auto"
     return {"": torch.cuda.current_device() if device == "cuda" else device}
+
+
+def import_bitsandbytes_offline() -> None:
+    """On CPUs with AVX512-BF16 its import asks the hub for a compiled kernel, which we would not use."""
+    kernels, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
+    sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
+        logger.disabled = False
 
 
 def keep_4bit_trainable(network: torch.nn.Module) -> None:
