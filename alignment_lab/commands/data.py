@@ -17,7 +17,6 @@ def generate_data(recipe: str | Path, overrides: Overrides = (), *, out: str | P
     if not schemes:
         raise LabError(f"{recipe} trains no scheme, so it has no data. Choose another recipe.")
     groups = TrainingSource(settings).groups(settings.seeds[0])
-    paths = [Path(out).expanduser() / f"{name}.jsonl" for name in schemes]
-    for scheme, path in zip(schemes.values(), paths, strict=True):
-        write_rows(scheme, chain.from_iterable(groups), settings.style, path)
-    return paths
+    files = {Path(out).expanduser() / f"{name}.jsonl": scheme for name, scheme in schemes.items()}
+    write_rows(files, chain.from_iterable(groups), settings.style)
+    return list(files)

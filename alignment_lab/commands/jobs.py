@@ -134,7 +134,7 @@ class Jobs:
         with self._run.exclusively():
             self.check_run()
             write_rows(
-                job.scheme, examples, self.recipes[job.contender].style, self._run.data_file(job.contender)
+                {self._run.data_file(job.contender): job.scheme}, examples, self.recipes[job.contender].style
             )
             self._run.record_training(self._record(job))
 

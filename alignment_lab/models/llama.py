@@ -95,7 +95,7 @@ def _plan(visible: np.ndarray, size: int) -> list[tuple[slice, Ints, np.ndarray]
 
 
 def _block(span: slice, seen: Ints, sees: np.ndarray, groups: int, like: Tensor) -> Block:
-    mask = torch.as_tensor(sees, device=like.device).to(like.dtype).log()
+    mask = torch.where(torch.as_tensor(sees, device=like.device), like.new_zeros(()), -torch.inf)
     return span, torch.as_tensor(seen, device=like.device), mask.repeat(groups, 1)
 
 

@@ -42,7 +42,7 @@ class PrefixTree:
         """Whether no later context in `order` contains this one."""
         self.tokens = np.concatenate([context[n:] for context, n in zip(ordered, shared, strict=True)])
         self.positions = np.arange(stops[-1]) + np.repeat(lengths - stops, lengths - shared)
-        self.end = np.empty(stops[-1], dtype=int)
+        self.end = np.empty(stops[-1], dtype=np.int32)
 
         path = np.empty(lengths.max(), dtype=int)
         for kept, length, stop, kept_next in zip(shared, lengths, stops, [*shared[1:], 0], strict=True):
@@ -51,8 +51,9 @@ class PrefixTree:
 
     def rows(self, row_tokens: int) -> Iterator[Row]:
         """Cut the nodes into rows of about equal size, none above `row_tokens`."""
-        seen = np.empty(0, dtype=int)
-        for nodes in np.array_split(np.arange(len(self.tokens)), -(-len(self.tokens) // row_tokens)):
+        every = np.arange(len(self.tokens), dtype=np.int32)  # narrow, since each row compares all its pairs
+        seen = every[:0]
+        for nodes in np.array_split(every, -(-len(every) // row_tokens)):
             seen = np.concatenate([seen, nodes])
             kept = np.flatnonzero(self.end[seen] > nodes[-1] + 1)
             ending = slice(*np.searchsorted(self.last_node, [nodes[0], nodes[-1] + 1]))
