@@ -1,0 +1,47 @@
+"""Copy a run's results with no question text in them, so that they can be published."""
+
+import argparse
+from pathlib import Path
+
+import pyarrow as pa
+import yaml
+from xxhash import xxh32_hexdigest
+
+from alignment_lab import Predictions
+from alignment_lab.storage import write_text
+
+RECORDS = ("run.json", "results.json", "rows.json")
+
+
+def without_text(predictions: Predictions) -> Predictions:
+    """Digests stand in for the text, so that `compare` still sees which questions and prompts are alike."""
+
+    def digest(text: str | list[str]) -> str | list[object]:
+        return xxh32_hexdigest(text.encode()) if isinstance(text, str) else list(map(digest, text))
+
+    table = predictions.table
+    for name in ("question", "prompt", "options"):
+        field = table.schema.field(name)
+        digests = pa.array(map(digest, table[name].to_pylist()), field.type)
+        table = table.set_column(table.schema.get_field_index(name), field, digests)
+    return Predictions(table, predictions.about)
+
+
+def collect(run: Path, out: Path) -> None:
+    """The folder that MMLU was read from is written as MMLU_DIR."""
+    data = yaml.safe_load((run / "recipe.yaml").read_text())["eval"]["data"].get("mmlu", "MMLU_DIR")
+    for path in run.rglob("*"):
+        place = path.relative_to(run)
+        if "earlier" in place.parts:
+            continue
+        if path.name in RECORDS or ("calibrators" in place.parts and path.is_file()):
+            write_text(out / place, path.read_text().replace(data, "MMLU_DIR"))
+        elif path.suffix == ".parquet" and path.parent.suffix != ".parts":
+            without_text(Predictions.load(path)).save(out / place)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("out", type=Path)
+    collect(**vars(parser.parse_args()))
