@@ -12,10 +12,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 SCHEMES := $(basename $(notdir $(wildcard data_gen/schemes/*.yaml)))
 option = $(if $(2),$(1) "$(2)")
 STUDY := "$(RECIPE)" $(SET) $(call option,--out,$(OUT))
+MMLU := $(if $(DATA),"eval.data.mmlu=$(DATA)")
 RUN_OF_RECIPE = $$($(LAB) where "$(RECIPE)" $(SET))
 
 .DEFAULT_GOAL := help
-.PHONY: help setup study data show $(SCHEMES) eval calibrate compare dry-run test lint bench gpu-check
+.PHONY: help setup study data show $(SCHEMES) eval calibrate compare dry-run reproduce test lint bench gpu-check
 
 help:
 	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
@@ -57,6 +58,13 @@ compare: setup
 ## dry-run     print a study's jobs, tokens, memory and disk, and what would fail
 dry-run: setup
 	@$(LAB) study $(STUDY) --dry-run
+
+## reproduce   test the paper's claims on SmolLM2-1.7B [DATA=MMLU_DIR]
+reproduce: setup
+	@$(LAB) study smollm2-1.7b $(MMLU)
+	@$(LAB) study smollm2-instruct $(MMLU)
+	@$(LAB) calibrate smollm2-instruct $(MMLU) --shots 5 --draws 1
+	@$(BIN)/python reproduction/claims.py runs
 
 ## test        run the tests
 test: $(VENV)/.installed-dev

@@ -1,6 +1,7 @@
 """Judge the paper's five claims by the rules in docs/reproduction.md, from the reproduction's two runs."""
 
 import argparse
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,21 @@ from alignment_lab.eval.summary import Row
 from alignment_lab.runs import CALIBRATIONS
 from alignment_lab.storage import read_json
 
+CLAIMS = {
+    1: "Demonstrations mainly change a pre-trained model's format preference",
+    2: "The aligned model is overconfident, with or without demonstrations",
+    3: "Format schemes raise the identifier's probability and keep calibration",
+    4: "Choice and Mixed schemes cause overconfidence, and DPO-Choice the most",
+    5: "Matching the pre-trained model calibrates better than few-shot TS, KDE and a constant T",
+}
+HEADINGS = {
+    "format_prob": "Format probability",
+    "ece": "ECE",
+    "ece_normalized": "ECE",
+    "drift": "Answer drift",
+    "lead": "dpo-choice's overconfidence less its",
+    "gap": "base-kl's ECE less its",
+}
 MARGIN = 0.05
 FORMAT = ("sft-format", "dpo-format")
 CHOICE_AND_MIXED = ("sft-choice", "sft-mixed", "dpo-choice", "dpo-mixed")
@@ -24,9 +40,12 @@ class Figure:
     value: float
     low: float
     high: float
+    sign: str = "+"
 
     def __str__(self) -> str:
-        return f"{self.value:+.3f} [{self.low:+.3f}, {self.high:+.3f}]"
+        return "{:{sign}.3f} [{:{sign}.3f}, {:{sign}.3f}]".format(
+            self.value, self.low, self.high, sign=self.sign
+        )
 
 
 Changes = Mapping[str, Figure]
@@ -91,12 +110,14 @@ def change(run: Path, before: Row, after: Row) -> dict[str, Figure]:
     return {metric: Figure(c.value, c.low or 0.0, c.high or 0.0) for metric, c in changes.items()}
 
 
-def level(row: Row, metric: str) -> Figure:
-    return Figure(row[metric], *row["intervals"][metric])
+def levels(row: Row, *metrics: str) -> dict[str, Figure]:
+    return {metric: Figure(row[metric], *row["intervals"][metric], sign="") for metric in metrics}
 
 
-def show(title: str, lines: Mapping[str, Mapping[str, object]], *columns: str) -> None:
-    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n| --- |{' ---: |' * len(columns)}")
+def show(corner: str, lines: Mapping[str, Mapping[str, object]], *columns: str) -> None:
+    """As Markdown. docs/reproduction.md holds these tables, which a test checks."""
+    headings = " | ".join(HEADINGS.get(column, column.capitalize()) for column in columns)
+    print(f"\n| {corner} | {headings} |\n| --- |{' ---: |' * len(columns)}")
     for name, cells in lines.items():
         print(f"| {name} | {' | '.join(str(cells.get(column, '')) for column in columns)} |")
 
@@ -104,49 +125,55 @@ def show(title: str, lines: Mapping[str, Mapping[str, object]], *columns: str) -
 def judge_schemes(run: Path) -> dict[int, str]:
     rows = {(row["scheme"], row["shots"]): row for row in mmlu_rows(run)}
     base, shown = rows.pop(("base", 0)), rows.pop(("base", 5))
+    demonstrated, metrics = change(run, base, shown), ("format_prob", "accuracy", "confidence")
+    lines = {"Zero-shot": levels(base, *metrics), "Five-shot": levels(shown, *metrics)}
+    show("Pre-trained", lines | {"Change": demonstrated}, *metrics)
+
     trained = {scheme: row for (scheme, _), row in rows.items()}
     changes = {scheme: change(run, base, row) for scheme, row in trained.items()}
-    demonstrated = change(run, base, shown)
-    metrics = ("format_prob", "accuracy", "confidence", "overconfidence", "ece", "drift")
-    show("Change from the base, zero-shot", {"five demonstrations": demonstrated, **changes}, *metrics)
+    show("Change from the base", changes, *metrics, "overconfidence")
     leads = {
-        scheme: change(run, trained[scheme], trained["dpo-choice"])
+        scheme: change(run, trained[scheme], trained["dpo-choice"])["overconfidence"]
         for scheme in FORMAT + CHOICE_AND_MIXED
         if scheme != "dpo-choice"
     }
-    show("dpo-choice less each other scheme", leads, "overconfidence")
+    further = {name: each | {"lead": leads.get(name, "")} for name, each in changes.items()}
+    show("Change from the base", further, "ece", "drift", "lead")
     return {
         1: format_preference(demonstrated),
         3: format_schemes(changes),
-        4: choice_schemes(changes, (each["overconfidence"] for each in leads.values())),
+        4: choice_schemes(changes, leads.values()),
     }
 
 
 def judge_pair(run: Path) -> dict[int, str]:
-    metrics = ("accuracy", "confidence", "overconfidence", "ece", "format_prob")
-    levels = {
-        f"{row['stage']}, {row['shots']}-shot": {metric: level(row, metric) for metric in metrics}
-        for row in mmlu_rows(run)
-    }
-    show("The two models", levels, *metrics)
+    metrics = ("accuracy", "confidence", "overconfidence", "ece")
+    models = {f"{row['stage']}, {row['shots']}-shot": levels(row, *metrics) for row in mmlu_rows(run)}
+    show("Model", models, *metrics)
+
     repair = run / CALIBRATIONS / "last-stage"
     methods = {row["method"]: row for row in mmlu_rows(repair) if row["shots"] == 5}
-    gaps = {name: change(repair, row, methods["base-kl"])["ece"] for name, row in methods.items()}
+    others = {name: row for name, row in methods.items() if name != "base-kl"}
+    gaps = {name: change(repair, row, methods["base-kl"])["ece"] for name, row in others.items()}
     lines = {
-        name: {"T": row["temperature"], "ece": level(row, "ece_normalized"), "base-kl less it": gaps[name]}
+        name: {"T": f"{row['temperature']:.2f}" if row["temperature"] else "", "gap": gaps.get(name, "")}
+        | {"confidence": f"{row['confidence_normalized']:.3f}", **levels(row, "ece_normalized")}
         for name, row in methods.items()
     }
-    show("The aligned model calibrated, five-shot", lines, "T", "ece", "base-kl less it")
+    show("Method", lines, "T", "confidence", "ece_normalized", "gap")
     return {
-        2: aligned_overconfidence([levels[f"aligned, {shots}-shot"]["overconfidence"] for shots in (0, 5)]),
+        2: aligned_overconfidence([models[f"aligned, {shots}-shot"]["overconfidence"] for shots in (0, 5)]),
         5: matching_the_base(gaps[name] for name in OTHER_METHODS),
     }
 
 
-if __name__ == "__main__":
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("schemes", type=Path, help="the run of smollm2-1.7b")
-    parser.add_argument("pair", type=Path, help="the run of smollm2-instruct, calibrated five-shot")
-    runs = parser.parse_args()
-    verdicts = judge_schemes(runs.schemes) | judge_pair(runs.pair)
-    show("Verdicts", {f"Claim {n}": {"verdict": verdicts[n]} for n in sorted(verdicts)}, "verdict")
+    parser.add_argument("runs", type=Path, help="the folder that holds smollm2-1.7b and smollm2-instruct")
+    runs = parser.parse_args(arguments).runs
+    verdicts = judge_schemes(runs / "smollm2-1.7b") | judge_pair(runs / "smollm2-instruct")
+    show("Claim", {f"{n}. {claim}": {"verdict": verdicts[n]} for n, claim in CLAIMS.items()}, "verdict")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
