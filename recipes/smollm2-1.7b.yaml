@@ -1,5 +1,5 @@
 # The paper's experiment at a size that a patient CPU user can run: the six schemes and our two anchored
-# ones, at a common step, on 240 MMLU questions. Expect hours on two cores; it resumes.
+# ones, at a common step, on 240 MMLU questions. Expect an hour or two on two cores; it resumes.
 #
 #     make study RECIPE=smollm2-1.7b
 model:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import yaml
 from xxhash import xxh32_hexdigest
 
-from alignment_lab import Predictions
+from alignment_lab import Calibrator, Predictions
 from alignment_lab.storage import write_text
 
 RECORDS = ("run.json", "results.json", "rows.json")
@@ -27,6 +27,12 @@ def without_text(predictions: Predictions) -> Predictions:
     return Predictions(table, predictions.about)
 
 
+def without_demonstrations(calibrator: Calibrator) -> Calibrator:
+    """And without its weights' name, so that `predict` refuses it rather than prompt differently."""
+    purpose = calibrator.meant_for.model_copy(update={"demonstrations": {}, "weights": ""})
+    return calibrator.model_copy(update={"meant_for": purpose})
+
+
 def collect(run: Path, out: Path) -> None:
     """The folder that MMLU was read from is written as MMLU_DIR."""
     data = yaml.safe_load((run / "recipe.yaml").read_text())["eval"]["data"].get("mmlu", "MMLU_DIR")
@@ -34,8 +40,10 @@ def collect(run: Path, out: Path) -> None:
         place = path.relative_to(run)
         if "earlier" in place.parts:
             continue
-        if path.name in RECORDS or ("calibrators" in place.parts and path.is_file()):
+        if path.name in RECORDS:
             write_text(out / place, path.read_text().replace(data, "MMLU_DIR"))
+        elif path.parent.name == "calibrators":
+            without_demonstrations(Calibrator.load(path)).save(out / place)
         elif path.suffix == ".parquet" and path.parent.suffix != ".parts":
             without_text(Predictions.load(path)).save(out / place)
 

@@ -1,10 +1,17 @@
 import json
+import re
+from itertools import chain
+from pathlib import Path
 
 import claims
 import pytest
 from claims import Figure
+from collect import collect
 from made_up import MadeUp
 
+import alignment_lab as lab
+
+ROOT = Path(__file__).parents[1]
 YES, NO, OPEN = "reproduced", "not reproduced", "inconclusive"
 PAPER = {"sft-format": 1, "dpo-format": 1, "sft-choice": 2, "sft-mixed": 2, "dpo-mixed": 2, "dpo-choice": 4}
 
@@ -49,3 +56,32 @@ def test_the_aligned_model_must_pass_the_margin_in_both_settings(ends, expected)
 @pytest.mark.parametrize(("ends", "expected"), [((-0.2, -0.1), YES), ((-0.1, 0.1), OPEN), ((0.1, 0.2), NO)])
 def test_matching_the_base_must_beat_every_other_method(ends, expected):
     assert claims.matching_the_base([between(-0.2, -0.1), between(*ends)]) == expected
+
+
+def test_a_collected_run_compares_as_before_and_holds_no_text_or_folder(tmp_path):
+    run, out, recipe = tmp_path / "run", tmp_path / "out", {"eval": {"data": {"mmlu": "/secret/mmlu"}}}
+    study = MadeUp(run, text="secret").base().scheme("sft-choice", 2, recipe=recipe)
+    study.run.begin("alignment-lab study made-up eval.data.mmlu=/secret/mmlu", recipe)
+    collect(run, out)
+    assert lab.compare([out]).rows == lab.compare([run]).rows
+    stored = [lab.Predictions.load(path).table.to_pydict() for path in out.rglob("*.parquet")]
+    assert len(stored) == 2
+    assert "secret" not in str(stored + [path.read_text() for path in out.rglob("*.json")])
+
+
+def test_the_page_has_the_tables_that_the_stored_scores_give(capsys):
+    claims.main([str(ROOT / "reproduction/results")])
+    tables = capsys.readouterr().out.strip().split("\n\n")
+    page = (ROOT / "docs/reproduction.md").read_text()
+    assert len(tables) == 6
+    assert [table for table in tables if table not in page] == []
+
+
+def test_the_stored_results_quote_no_question():
+    results = ROOT / "reproduction/results"
+    calibrators = [lab.Calibrator.load(path) for path in results.rglob("calibrators/*")]
+    assert calibrators and not any(each.meant_for.demonstrations for each in calibrators)
+    for path in results.rglob("*.parquet"):
+        table = lab.Predictions.load(path).table.to_pydict()
+        texts = [*table["question"], *table["prompt"], *chain(*table["options"])]
+        assert all(re.fullmatch("[0-9a-f]{8}", text) for text in texts)
