@@ -76,7 +76,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-## bench       time scoring and training beside lm-eval and TRL [DATA=MMLU_DIR]
+## bench       time scoring, training and a study beside lm-eval and TRL [DATA=MMLU_DIR]
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/speed.py $(call option,--data,$(DATA))
 

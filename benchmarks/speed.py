@@ -4,6 +4,7 @@ Both sides get the same weights, prompts, precision and threads. docs/speed.md h
 """
 
 import argparse
+import io
 import multiprocessing
 import subprocess
 import sys
@@ -27,11 +28,17 @@ STUDY_QUESTIONS = 24
 TOLERANCE = 1e-3
 
 
+def _silence() -> None:
+    """Progress bars would break the table. An exception still reaches the parent."""
+    quieten()
+    sys.stderr = io.StringIO()
+
+
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """In a process that has only imported the libraries, so that its peak memory is this work's."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["workloads"])
-    with ProcessPoolExecutor(1, context, initializer=quieten) as pool:
+    with ProcessPoolExecutor(1, context, initializer=_silence) as pool:
         return pool.submit(function, *arguments).result()
 
 
