@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from alignment_lab import Calibrator, Predictions
+from alignment_lab import Calibrator
 from alignment_lab.eval.paired import Pair, Scores, paired_changes
+from alignment_lab.eval.pairing import Shelf
 from alignment_lab.eval.summary import Row
 from alignment_lab.runs import CALIBRATIONS
 from alignment_lab.storage import read_json
@@ -95,14 +96,15 @@ def mmlu_rows(run: Path) -> list[Row]:
 
 
 def scores_of(run: Path, row: Row) -> Scores:
-    """In the order of the ids, and for a calibration method with its confidence in the top letter."""
-    stored = Predictions.load(run / row["predictions"])
-    letters = stored.letter_logprobs
-    if "method" in row:
-        confidence = Calibrator.load(run / row["calibrator"]).confidence(letters, stored.subjects)
-        on_top = letters.argmax(axis=1)[:, None] == np.arange(letters.shape[1])
-        letters = np.where(on_top, np.log(np.maximum(confidence, 1e-300))[:, None], -1e3)
-    return Scores(letters, stored.answers, stored.format_logprob).take(np.argsort(stored.ids))
+    """As `compare` reads them, and for a calibration method with its confidence in the top letter."""
+    scores = Shelf().scores(row | {"runs": [run]})
+    if "method" not in row:
+        return scores
+    letters = scores.letter_logprobs
+    confidence = Calibrator.load(run / row["calibrator"]).confidence(letters)
+    on_top = letters.argmax(axis=1)[:, None] == np.arange(letters.shape[1])
+    calibrated = np.where(on_top, np.log(np.maximum(confidence, 1e-300))[:, None], -1e3)
+    return Scores(calibrated, scores.answers, scores.format_logprob)
 
 
 def change(run: Path, before: Row, after: Row) -> dict[str, Figure]:
