@@ -34,14 +34,15 @@ def without_demonstrations(calibrator: Calibrator) -> Calibrator:
 
 
 def collect(run: Path, out: Path) -> None:
-    """The folder that MMLU was read from is written as MMLU_DIR."""
-    data = yaml.safe_load((run / "recipe.yaml").read_text())["eval"]["data"].get("mmlu", "MMLU_DIR")
+    """MMLU's folder is written as MMLU_DIR, unless it is relative: `mmlu` also names the task."""
+    data = yaml.safe_load((run / "recipe.yaml").read_text())["eval"]["data"].get("mmlu", "")
+    private = data if Path(data).is_absolute() else "MMLU_DIR"
     for path in run.rglob("*"):
         place = path.relative_to(run)
         if "earlier" in place.parts:
             continue
         if path.name in RECORDS:
-            write_text(out / place, path.read_text().replace(data, "MMLU_DIR"))
+            write_text(out / place, path.read_text().replace(private, "MMLU_DIR"))
         elif path.parent.name == "calibrators":
             without_demonstrations(Calibrator.load(path)).save(out / place)
         elif path.suffix == ".parquet" and path.parent.suffix != ".parts":

@@ -85,3 +85,24 @@ def test_the_stored_results_quote_no_question():
         table = lab.Predictions.load(path).table.to_pydict()
         texts = [*table["question"], *table["prompt"], *chain(*table["options"])]
         assert all(re.fullmatch("[0-9a-f]{8}", text) for text in texts)
+
+
+def test_a_data_folder_named_like_the_task_does_not_rename_the_task(tmp_path):
+    study = MadeUp(tmp_path / "run", task="mmlu").base().scheme("sft-choice", 2)
+    study.run.begin("alignment-lab study made-up", {"eval": {"data": {"mmlu": "mmlu"}}})
+    collect(study.path, tmp_path / "out")
+    assert lab.compare([tmp_path / "out"]).rows == lab.compare([study.path]).rows
+
+
+def test_a_collected_calibrator_keeps_its_fit_and_loses_its_demonstrations(tmp_path):
+    stored = json.loads(next((ROOT / "reproduction/results").rglob("*base-kl.json")).read_text())
+    shown = {"id": "1", "text": "secret", "options": ["a", "b"], "answer": 0, "subject": ""}
+    stored["meant_for"] |= {"demonstrations": {"": [shown]}, "weights": "w"}
+    run = MadeUp(tmp_path / "run").run
+    run.begin("alignment-lab study made-up", {"eval": {"data": {}}})
+    (run.path / "calibrators").mkdir()
+    (run.path / "calibrators/one.json").write_text(json.dumps(stored))
+    collect(run.path, tmp_path / "out")
+    copy = json.loads((tmp_path / "out/calibrators/one.json").read_text())
+    assert copy["fits"] == stored["fits"]
+    assert "secret" not in str(copy) and not copy["meant_for"]["weights"]
