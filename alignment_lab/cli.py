@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 import alignment_lab as lab
-from alignment_lab import bundled, processes
+from alignment_lab import bundled, distributed
 from alignment_lab.cli_options import given, model_options, taking, task_options, text
 from alignment_lab.errors import LabError
 
@@ -285,7 +285,7 @@ def _print_results(results: "lab.Results", as_json: bool) -> None:
 
 
 def main() -> None:
-    if not processes.is_main():
+    if not distributed.is_main():
         sys.stdout = io.StringIO()
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)

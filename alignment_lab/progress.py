@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from alignment_lab import processes
+from alignment_lab import distributed
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n:.0f}/{total} {unit}, {remaining} left"
 _LOG_SECONDS = 30
@@ -16,7 +16,7 @@ Advance = Callable[[float], object]
 
 
 def say(message: str) -> None:
-    if processes.is_main():
+    if distributed.is_main():
         tqdm.write(message, file=sys.stderr)
 
 
@@ -25,7 +25,7 @@ def progress(label: str, total: int, unit: str) -> Iterator[Advance]:
     """A bar with the time left. In a log file, where a bar cannot redraw, a line every half minute."""
     start = last_line = time.monotonic()
     done = 0.0
-    on_terminal = sys.stderr.isatty() and processes.is_main()
+    on_terminal = sys.stderr.isatty() and distributed.is_main()
 
     def advance(amount: float) -> None:
         nonlocal done, last_line

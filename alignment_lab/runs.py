@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 import yaml
 
-from alignment_lab import processes
+from alignment_lab import distributed
+from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.contenders import Checkpoint, Contender, Entry, Training, slug, step_name
 from alignment_lab.errors import LabError
 from alignment_lab.progress import say
-from alignment_lab.questions.protocol import Setting
 from alignment_lab.storage import locked, read_json, write_json, write_text
 
 FORMAT_VERSION = 1
@@ -90,7 +90,7 @@ class Run:
                     write_text(self.path / "recipe.yaml", yaml.safe_dump(dict(recipe), sort_keys=False))
             return about
 
-        self.about = processes.on_main(record_visit)
+        self.about = distributed.on_main(record_visit)
 
     def _set_aside(self, visit: int, changes: str) -> None:
         """Adapters and predictions stay, since each says itself what it is good for."""
@@ -108,7 +108,7 @@ class Run:
         name = slug(contender.folder.as_posix()) + ".lock" if contender else "lock"
         waiting = f"Waiting for another job, which is working on {contender.label}." if contender else None
         lock = locked(self.path / ".locks" / name, lambda: say(waiting) if waiting else None)
-        with lock if processes.is_main() else nullcontext():
+        with lock if distributed.is_main() else nullcontext():
             yield
 
     def data_file(self, contender: Contender) -> Path:
@@ -156,8 +156,8 @@ class Run:
         stored: dict[str, Any] = (
             read_json(path) if path.is_file() else {"first_scored": datetime.now(UTC).isoformat(), "rows": []}
         )
-        fresh = {(row["task"], Setting.of(row)) for row in entry.rows}
-        kept = [row for row in stored["rows"] if (row["task"], Setting.of(row)) not in fresh]
+        fresh = {(row["task"], PromptConfig.of(row)) for row in entry.rows}
+        kept = [row for row in stored["rows"] if (row["task"], PromptConfig.of(row)) not in fresh]
         write_json(
             path,
             stored
@@ -181,6 +181,6 @@ def _changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
 
 def new_folder(command: str) -> Path:
     """Where results go when no --out is given, so that nothing is reused and nothing is lost."""
-    return processes.on_main(
+    return distributed.on_main(
         lambda: DEFAULT_ROOT / f"{command}-{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
     )

@@ -23,12 +23,12 @@ from stand_ins import byte_level_tokenizer, random_network
 from stock_trl import first_batch_gradients, stock_trainer
 
 import alignment_lab as lab
+from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
 from alignment_lab.data_gen.word_picking import split_words
-from alignment_lab.eval.exam import Exam, prepare_exam
 from alignment_lab.eval.options import TaskOptions
 from alignment_lab.eval.scoring import score
 from alignment_lab.models.loading import Model
-from alignment_lab.recipe import PAPER_SCHEMES, ModelSettings
+from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
 from alignment_lab.runs import Run
 from alignment_lab.training.reference import Reference
 from alignment_lab.training.trainers import trainer_for
@@ -81,13 +81,13 @@ def save_task(path: Path, size: Size) -> str:
     return str(path)
 
 
-def five_shot_exam(model: Model, task: str, limit: int) -> Exam:
+def five_shot_exam(model: Model, task: str, limit: int) -> EncodedEvalSet:
     options = TaskOptions(task=[task], shots=[5], limit=limit)
-    return prepare_exam(options.assignments(options.tasks())[0], model.tokenizer, model.max_length)
+    return encode_eval_set(options.assignments(options.tasks())[0], model.tokenizer, model.max_length)
 
 
 @torch.no_grad()
-def plain_scores(network: Any, exam: Exam, batch_size: int = 8) -> np.ndarray:
+def plain_scores(network: Any, exam: EncodedEvalSet, batch_size: int = 8) -> np.ndarray:
     """(N, 4) letter log-probabilities from ordinary batches, sorted by length and padded on the right."""
     *identifier, _ = exam.answers.paths[0]
     rows = [torch.tensor([*item.ids, *identifier], dtype=torch.long) for item in exam.items]
@@ -103,7 +103,7 @@ def plain_scores(network: Any, exam: Exam, batch_size: int = 8) -> np.ndarray:
 
 def accuracy_checks(folder: str, task: str) -> Iterator[Check]:
     """Two bf16 results differ by rounding alone, so each is held against the plain path in fp32."""
-    half, exact = (Model(ModelSettings(name=folder, precision=name)) for name in ("bf16", "fp32"))
+    half, exact = (Model(ModelConfig(name=folder, precision=name)) for name in ("bf16", "fp32"))
 
     def judged(name: str, ours: Any, plain: Any, truth: Any) -> Check:
         errors = [
@@ -164,7 +164,7 @@ def study_checks(folder: str, task: str, out: Path) -> Iterator[Check]:
 
 def speed_checks(folder: str, task: str, size: Size) -> Iterator[Check]:
     """Ratios are reported, never judged. What can fail is the agreement of the results."""
-    model = Model(ModelSettings(name=folder, precision="bf16"))
+    model = Model(ModelConfig(name=folder, precision="bf16"))
     exam, network = five_shot_exam(model, task, size.questions), model.network
     repeats = 3 if size is FULL else 1
     scoring = race(

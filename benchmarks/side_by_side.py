@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from stock_trl import stock_trainer
 
+from alignment_lab.config.sweeps import load_variants
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.models.loading import Model
 from alignment_lab.training.plan import Job, plan_jobs
 from alignment_lab.training.reference import Reference
 from alignment_lab.training.trainers import trainer_for
-from alignment_lab.variants import load_variants
 
 PRECOMPUTED = {"precompute_ref_log_probs": True}
 

@@ -13,14 +13,14 @@ from stock_lm_eval import lm_eval_letters
 from stock_trl import stock_trainer
 
 import alignment_lab as lab
-from alignment_lab.eval.exam import Exam, prepare_exam
+from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
 from alignment_lab.eval.options import TaskOptions
 from alignment_lab.eval.scoring import score
-from alignment_lab.models.linear import fast_products
+from alignment_lab.models.fast.linear import fast_products
+from alignment_lab.models.fast.prefix_tree import PrefixTree
 from alignment_lab.models.loading import Model
-from alignment_lab.models.prefix_tree import PrefixTree
-from alignment_lab.questions.protocol import Assignment
-from alignment_lab.recipe import PAPER_SCHEMES, ModelSettings
+from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
+from alignment_lab.questions.eval_sets import EvalSet
 
 SHOTS = (0, 5)
 
@@ -34,23 +34,23 @@ class Work:
     steps: int
 
     def model(self) -> Model:
-        return Model(ModelSettings(name=self.name, device="cpu"))
+        return Model(ModelConfig(name=self.name, device="cpu"))
 
-    def assignment(self, shots: int) -> Assignment:
+    def assignment(self, shots: int) -> EvalSet:
         options = TaskOptions(
             task=["mmlu"], data=self.data, subjects=[self.subject], shots=[shots], limit=self.limit
         )
         return options.assignments(options.tasks())[0]
 
-    def exam(self, model: Model, shots: int) -> Exam:
-        return prepare_exam(self.assignment(shots), model.tokenizer, model.max_length)
+    def exam(self, model: Model, shots: int) -> EncodedEvalSet:
+        return encode_eval_set(self.assignment(shots), model.tokenizer, model.max_length)
 
 
 def our_scoring(work: Work, shots: int) -> Lap:
     """This includes rendering and encoding, and yields the identifier's probability as well."""
     model = work.model()
     network, tokenizer = model.network, model.tokenizer
-    prepare = partial(prepare_exam, work.assignment(shots), tokenizer, model.max_length)
+    prepare = partial(encode_eval_set, work.assignment(shots), tokenizer, model.max_length)
     return timed(lambda: score(network, tokenizer, prepare()).letter_logprobs.ravel())
 
 

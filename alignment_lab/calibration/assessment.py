@@ -12,18 +12,18 @@ import numpy as np
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, Purpose
 from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, Fit, Method, Temperature, fit
 from alignment_lab.calibration.orders import IN_ORDERS, earlier_examples
+from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
 from alignment_lab.eval import metrics
 from alignment_lab.eval.intervals import central_95, ece_noise_floor, resampled
 from alignment_lab.eval.metrics import Floats, Statistic
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.summary import Row, identity, point_figures
-from alignment_lab.settings import Settings
 
 _OF_THE_MODEL = ("n", "accuracy", "chance", "letter_mass", "format_prob")
 
 
-class StoredCase(Settings):
+class StoredCase(Config):
     """One task and setting of a calibration run. Its files are named from the run directory."""
 
     meant_for: Purpose

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from alignment_lab.calibration.methods import Fit, Method
+from alignment_lab.config.prompt import Format, Style
+from alignment_lab.config.schema import Config, validate
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.eval.metrics import Floats
-from alignment_lab.questions.prompts import Format, Style
 from alignment_lab.questions.question import Question
-from alignment_lab.settings import Settings, validate
 from alignment_lab.storage import read_json, write_json
 
 FORMAT_VERSION = 1
@@ -19,7 +19,7 @@ WHOLE_TASK = ""
 """The key of what serves every subject."""
 
 
-class Purpose(Settings):
+class Purpose(Config):
     """The model and the prompts whose confidences a calibrator repairs."""
 
     model: str
@@ -37,7 +37,7 @@ class Purpose(Settings):
     """By subject."""
 
 
-class Calibrator(Settings):
+class Calibrator(Config):
     format_version: int = FORMAT_VERSION
     method: Method
     fits: dict[str, Fit]

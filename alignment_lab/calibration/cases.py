@@ -10,18 +10,19 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from alignment_lab.calibration.calibrator import WHOLE_TASK
 from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, METHODS, Method
 from alignment_lab.calibration.orders import IN_ORDERS, asked_in_orders, heads, orders
+from alignment_lab.config.prompt import PromptConfig, prompt_grid
+from alignment_lab.config.recipe import Distinct, Name, NotEmpty
+from alignment_lab.config.schema import Several
 from alignment_lab.contenders import trained_marks
 from alignment_lab.errors import LabError
 from alignment_lab.eval.assignments import assign_all
 from alignment_lab.eval.options import EvalOptions
 from alignment_lab.progress import say
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.files import read_questions
-from alignment_lab.questions.overlap import unmarked, without
-from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
+from alignment_lab.questions.overlap import without, without_hashes
 from alignment_lab.questions.question import Question, Task
 from alignment_lab.questions.sampling import demonstrations, hold_out, pooled
-from alignment_lab.recipe import Distinct, Name, NotEmpty
-from alignment_lab.settings import Several
 
 Examples = dict[str, tuple[Question, ...]]
 """By subject, or under `WHOLE_TASK`."""
@@ -46,17 +47,17 @@ class CalibrateOptions(EvalOptions):
 
 @dataclass(frozen=True)
 class Case:
-    scored: Assignment
+    scored: EvalSet
     """The aligned model on the questions that are reported."""
-    base_scored: Assignment | None
+    base_scored: EvalSet | None
     topic: str
     shown: Examples
     """The demonstrations of `scored`, and under `WHOLE_TASK` those for any other subject."""
     examples: list[Examples]
     """For each draw, as are the lists below. They are empty where no method needs them."""
-    labelled: list[Assignment] = field(default_factory=list)
-    matched: list[Assignment] = field(default_factory=list)
-    base_matched: list[Assignment] = field(default_factory=list)
+    labelled: list[EvalSet] = field(default_factory=list)
+    matched: list[EvalSet] = field(default_factory=list)
+    base_matched: list[EvalSet] = field(default_factory=list)
 
 
 def plan_cases(options: CalibrateOptions) -> list[Case]:
@@ -69,7 +70,7 @@ def plan_cases(options: CalibrateOptions) -> list[Case]:
         raise LabError(
             "The base model's shots are among the examples. Lower --base-shots or raise --examples."
         )
-    grid = settings_grid(options.shots, options.format, options.style, options.demonstrations, draws=1)
+    grid = prompt_grid(options.shots, options.format, options.style, options.demonstrations, draws=1)
     cases = []
     for task in options.tasks():
         # A task with no demonstration split gives up at most half its questions for further draws.
@@ -105,7 +106,9 @@ def _unlabelled(task: Task, options: CalibrateOptions) -> Sequence[Question]:
         return ()
     columns = {ours: theirs for ours, theirs in options.columns.items() if ours != "answer"}
     read = read_questions(options.unlabelled, columns=columns, labelled=False)
-    kept = unmarked(without(read, [*task.questions, *task.demonstrations]), trained_marks(options.adapter))
+    kept = without_hashes(
+        without(read, [*task.questions, *task.demonstrations]), trained_marks(options.adapter)
+    )
     if not kept:
         raise LabError(
             f"{options.unlabelled}: every question is in {task.name} or trained on. Give other questions."
@@ -123,14 +126,14 @@ def _unlabelled(task: Task, options: CalibrateOptions) -> Sequence[Question]:
 
 def _case(
     task: Task,
-    setting: Setting,
+    setting: PromptConfig,
     examples: list[Examples],
     unlabelled: Sequence[Question],
     options: CalibrateOptions,
 ) -> Case:
     """The pre-trained model always gets the plain style, as it has no chat template."""
     methods, as_one = set(options.chosen_methods()), pooled(task)
-    base_setting = Setting(
+    base_setting = PromptConfig(
         options.examples if options.base_shots is None else options.base_shots, setting.format
     )
     uses_base = bool(methods & set(FROM_BASE))
@@ -146,14 +149,14 @@ def _case(
 
     whole_orders = orders(options.examples, options.orders, options.seed)
     for draw, drawn in enumerate(examples):
-        ordered = Setting(options.examples - 1, setting.format, setting.style, IN_ORDERS, draw)
+        ordered = PromptConfig(options.examples - 1, setting.format, setting.style, IN_ORDERS, draw)
         if methods & set(FROM_LABELS) or (uses_base and not unlabelled):
             case.labelled.append(asked_in_orders(as_one, drawn, heads(whole_orders), ordered))
         if uses_base and unlabelled:
             own = replace(as_one, name=f"{task.name}-unlabelled", questions=tuple(unlabelled), partial="")
-            case.matched.append(Assignment(own, setting, _by_subject(unlabelled, shown)))
+            case.matched.append(EvalSet(own, setting, _by_subject(unlabelled, shown)))
             taught = replace(base_setting, demonstrations="examples", draw=draw if base_setting.shots else 0)
-            case.base_matched.append(Assignment(own, taught, _by_subject(unlabelled, drawn)))
+            case.base_matched.append(EvalSet(own, taught, _by_subject(unlabelled, drawn)))
         elif uses_base:
             # The last positions are among the heads, so the aligned model need not be asked again.
             case.matched.append(case.labelled[-1])

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import PositiveFloat, model_validator
 
+from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.eval.measures import renormalize
 from alignment_lab.eval.metrics import Floats, as_answers, as_array, refuse
-from alignment_lab.settings import Settings
 
 Method = Literal["none", "temperature", "constant", "kde", "base-kl", "daca"]
 METHODS: tuple[Method, ...] = get_args(Method)
@@ -27,7 +27,7 @@ _BISECTIONS = 40
 _KERNELS_AT_ONCE = 2**18
 
 
-class Temperature(Settings):
+class Temperature(Config):
     """Divides the letters' logits. It keeps their order, so it never changes a prediction."""
 
     temperature: PositiveFloat
@@ -44,7 +44,7 @@ class Temperature(Settings):
         return self.probs(logits).max(axis=1)
 
 
-class Kde(Settings):
+class Kde(Config):
     """Bayes' rule on kernel densities: near a confidence, the share of the examples that were right.
 
     It maps the top confidence alone, and gives no distribution. If all examples were right it gives 1

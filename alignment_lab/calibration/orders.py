@@ -6,7 +6,8 @@ from dataclasses import replace
 from itertools import permutations
 from math import factorial
 
-from alignment_lab.questions.protocol import Assignment, Setting
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.question import Question, Task
 
 IN_ORDERS = "orders"
@@ -31,8 +32,8 @@ def heads(whole_orders: Sequence[Order]) -> list[Order]:
 
 
 def asked_in_orders(
-    task: Task, examples: Mapping[str, Sequence[Question]], asked: Sequence[Order], setting: Setting
-) -> Assignment:
+    task: Task, examples: Mapping[str, Sequence[Question]], asked: Sequence[Order], setting: PromptConfig
+) -> EvalSet:
     """Each of `asked` as a question, for each subject's examples. The prefix tree merges what they share."""
     questions, shown = [], {}
     for subject, its_examples in examples.items():
@@ -40,7 +41,7 @@ def asked_in_orders(
             name = f"{subject}:{'-'.join(map(str, order))}"
             questions.append(replace(its_examples[order[-1]], id=name, subject=subject))
             shown[name] = tuple(its_examples[index] for index in order[:-1])
-    return Assignment(replace(task, questions=tuple(questions), partial=""), setting, shown, shown_by="id")
+    return EvalSet(replace(task, questions=tuple(questions), partial=""), setting, shown, shown_by="id")
 
 
 def earlier_examples(name: str) -> int:

@@ -5,24 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.calibration.assessment import StoredCase
 from alignment_lab.calibration.calibrator import Purpose
 from alignment_lab.calibration.cases import CalibrateOptions, Case, plan_cases
 from alignment_lab.commands.opening import open_study
 from alignment_lab.commands.refit import CASES_FILE, refit
 from alignment_lab.commands.train import train
+from alignment_lab.config.schema import validate
+from alignment_lab.config.sweeps import Overrides
 from alignment_lab.contenders import Checkpoint, Contender
 from alignment_lab.errors import LabError
 from alignment_lab.eval.options import listed
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.samples import samples_destination, write_samples
-from alignment_lab.questions.protocol import Assignment
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.report.results import Results
 from alignment_lab.runs import CALIBRATIONS, Run, new_folder
-from alignment_lab.settings import validate
 from alignment_lab.storage import write_json
-from alignment_lab.variants import Overrides
 
 if TYPE_CHECKING:
     from alignment_lab.models.loading import Model
@@ -51,7 +51,7 @@ def calibrate(
     )
     cases = plan_cases(wanted)
     destination = samples_destination(samples) if samples else None
-    processes.join(wanted.device)
+    distributed.join(wanted.device)
     run = Run(out or new_folder("calibrate"), "calibrate")
     stored = _score(wanted, cases, run)
 
@@ -64,7 +64,7 @@ def calibrate(
             write_samples([Predictions.load(run.path / case.scored) for case in stored], destination)
         return refit(run.path)
 
-    return processes.on_main(finish)
+    return distributed.on_main(finish)
 
 
 def calibrate_recipe(
@@ -138,7 +138,9 @@ def _score(wanted: CalibrateOptions, cases: Sequence[Case], run: Run) -> list[St
         mode="json", exclude={"name", "base", "adapter", "methods", "device", "token_budget"}
     )
     unnamed = replace(checkpoint, of=Contender("the aligned model"))
-    basis |= processes.on_main(lambda: Harness(aligned, run).basis(unnamed) | {"base weights": base.weights})
+    basis |= distributed.on_main(
+        lambda: Harness(aligned, run).basis(unnamed) | {"base weights": base.weights}
+    )
     run.begin(wanted.command("calibrate"), basis=basis)
 
     files: dict[int, str] = {}
@@ -151,7 +153,7 @@ def _score(wanted: CalibrateOptions, cases: Sequence[Case], run: Run) -> list[St
         paths = [path.relative_to(run.path).as_posix() for _, path in harness.files(work)]
         files |= dict(zip(map(id, assignments), paths, strict=True))
 
-    def named(assignments: Sequence[Assignment]) -> list[str]:
+    def named(assignments: Sequence[EvalSet]) -> list[str]:
         return [files[id(each)] for each in assignments]
 
     return [

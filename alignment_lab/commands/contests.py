@@ -7,23 +7,23 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.commands.harness import Harness, Work
 from alignment_lab.commands.jobs import Jobs, jobs_by_model
 from alignment_lab.commands.opening import Study
+from alignment_lab.config.prompt import Style
+from alignment_lab.config.recipe import Recipe
 from alignment_lab.contenders import Checkpoint, Contender, Entry
 from alignment_lab.data_gen.schemes import BASE, Scheme
 from alignment_lab.eval.assignments import questions_basis
-from alignment_lab.eval.exam import Exam
 from alignment_lab.eval.summary import Row, point_figures, summarize
 from alignment_lab.models.adapters import adapter_fingerprint
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import say
-from alignment_lab.questions.prompts import Style
-from alignment_lab.questions.protocol import Assignment
+from alignment_lab.questions.encoded import EncodedEvalSet
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.sampling import sample
 from alignment_lab.questions.tokens import answer_tokens
-from alignment_lab.recipe import Recipe
 from alignment_lab.runs import Run
 from alignment_lab.tracking import Tracked, Tracker
 from alignment_lab.training.plan import Job
@@ -45,8 +45,8 @@ class _Ledger:
         with self.run.exclusively(contender), self.tracker.track(contender, config) as tracked:
 
             def close(rows: Callable[[], list[Row]]) -> None:
-                entry = processes.on_main(lambda: Entry(contender, config, rows()))
-                processes.on_main(lambda: self.run.record_entry(entry))
+                entry = distributed.on_main(lambda: Entry(contender, config, rows()))
+                distributed.on_main(lambda: self.run.record_entry(entry))
                 tracked.rows(entry.rows)
                 self.entries.append(entry)
 
@@ -61,14 +61,14 @@ class _Turn:
 
 
 def score_schemes(
-    study: Study, schemes: dict[str, Scheme], assignments: Sequence[Assignment], tracker: Tracker, train: bool
+    study: Study, schemes: dict[str, Scheme], assignments: Sequence[EvalSet], tracker: Tracker, train: bool
 ) -> list[Entry]:
     """Each model of a sweep is loaded and scored once, whatever the number of its variants."""
     all_jobs = jobs_by_model(study, schemes)
     wanted = []
     for jobs in all_jobs:
-        processes.on_main(jobs.check_run)
-        finished = processes.on_main(jobs.finished)
+        distributed.on_main(jobs.check_run)
+        finished = distributed.on_main(jobs.finished)
         wanted.append([job for job in jobs.planned if train or job.contender in finished])
         if left_out := [job.label for job in jobs.planned if job not in wanted[-1]]:
             say(f"Not trained yet, and left out: {', '.join(left_out)}")
@@ -85,21 +85,23 @@ def score_schemes(
 
 
 def _basis(
-    study: Study, assignments: Sequence[Assignment], models: Sequence[tuple[Model, Checkpoint]]
+    study: Study, assignments: Sequence[EvalSet], models: Sequence[tuple[Model, Checkpoint]]
 ) -> dict[str, Any]:
-    each = processes.on_main(lambda: [Harness(model, study.run).basis(point) for model, point in models])
+    each = distributed.on_main(lambda: [Harness(model, study.run).basis(point) for model, point in models])
     return dict(ChainMap(questions_basis(assignments, study.recipe.eval), *each))
 
 
 @dataclass(frozen=True)
 class SchemeExams:
-    base: Sequence[Exam]
-    final: Sequence[Exam]
-    early: Sequence[Exam]
+    base: Sequence[EncodedEvalSet]
+    final: Sequence[EncodedEvalSet]
+    early: Sequence[EncodedEvalSet]
     """For the checkpoints before the last: zero-shot, on a fixed subset of each task."""
 
     @classmethod
-    def of(cls, recipe: Recipe, assignments: Sequence[Assignment], exams: Sequence[Exam]) -> "SchemeExams":
+    def of(
+        cls, recipe: Recipe, assignments: Sequence[EvalSet], exams: Sequence[EncodedEvalSet]
+    ) -> "SchemeExams":
         limit, early = recipe.eval.checkpoint_limit, []
         for assignment, exam in zip(assignments, exams, strict=True):
             if limit != 0 and exam.setting.shots == 0:
@@ -116,7 +118,7 @@ def _score_model(
     with ledger.turn(jobs.base, jobs.recipes[jobs.base]) as turn:
         harness.score(turn.label, {base: exams.base})
         turn.close(partial(final_rows, harness, {base: exams.base}))
-    base_on_subsets = processes.on_main(
+    base_on_subsets = distributed.on_main(
         lambda: [_on_subset(harness, base, exams, early) for early in exams.early]
     )
 
@@ -134,7 +136,7 @@ def _score_model(
             turn.close(partial(rows, early, last))
 
 
-def _on_subset(harness: Harness, base: Checkpoint, exams: SchemeExams, early: Exam) -> Row:
+def _on_subset(harness: Harness, base: Checkpoint, exams: SchemeExams, early: EncodedEvalSet) -> Row:
     whole = [exam for exam in exams.base if (exam.task, exam.setting) == (early.task, early.setting)]
     return point_figures(harness.stored({base: whole})[0].only([item.question.id for item in early.items]))
 
@@ -163,7 +165,7 @@ class StagedModel:
         return cls(model, replace(found, of=Contender(found.of.scheme, family=family, stage=name)), styles)
 
 
-def score_models(study: Study, assignments: Sequence[Assignment], tracker: Tracker) -> list[Entry]:
+def score_models(study: Study, assignments: Sequence[EvalSet], tracker: Tracker) -> list[Entry]:
     """Every model is checked before the first is scored, and only one is in memory at a time."""
     recipe = study.recipe
     stages = [

@@ -3,11 +3,11 @@
 from itertools import chain
 from pathlib import Path
 
+from alignment_lab.config.sweeps import Overrides, load_recipe
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
-from alignment_lab.variants import Overrides, load_recipe
 
 
 def generate_data(recipe: str | Path, overrides: Overrides = (), *, out: str | Path) -> list[Path]:

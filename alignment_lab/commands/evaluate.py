@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from alignment_lab import processes
+from alignment_lab import distributed
+from alignment_lab.config.schema import validate
 from alignment_lab.contenders import Checkpoint, Entry
 from alignment_lab.eval.assignments import questions_basis
 from alignment_lab.eval.options import EvalOptions, listed
@@ -12,7 +13,6 @@ from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.summary import summarize
 from alignment_lab.report.results import Results, publish
 from alignment_lab.runs import Run, new_folder
-from alignment_lab.settings import validate
 
 
 def evaluate(
@@ -31,7 +31,7 @@ def evaluate(
     wanted = validate(EvalOptions, {"name": model, "task": listed(task), **options}, "eval")
     assignments = wanted.assignments(wanted.tasks())
     destination = samples_destination(samples) if samples else None
-    processes.join(wanted.device)
+    distributed.join(wanted.device)
     run = Run(out or new_folder("eval"), "eval")
 
     # Only now, so that a mistake in the options or the data is reported before torch has loaded.
@@ -40,7 +40,7 @@ def evaluate(
 
     harness, checkpoint = Harness(Model(wanted.loading()), run), Checkpoint.in_folder(wanted.adapter)
     work = {checkpoint: harness.exams(assignments)}
-    basis = processes.on_main(lambda: harness.basis(checkpoint)) | questions_basis(
+    basis = distributed.on_main(lambda: harness.basis(checkpoint)) | questions_basis(
         assignments, wanted.choice()
     )
     run.begin(wanted.command("eval"), basis=basis)
@@ -56,4 +56,4 @@ def evaluate(
 
     with run.exclusively(checkpoint.of):
         harness.score(Path(wanted.name).name, work)
-        return processes.on_main(finish)
+        return distributed.on_main(finish)

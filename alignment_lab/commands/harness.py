@@ -7,29 +7,29 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.contenders import Checkpoint, training_of
-from alignment_lab.eval.exam import Exam, prepare_exam
 from alignment_lab.eval.predictions import FORMAT_VERSION, Predictions
 from alignment_lab.eval.scoring import score
 from alignment_lab.hashing import digest
 from alignment_lab.models.adapters import adapter_fingerprint, saved_adapter
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import Advance, progress, say
-from alignment_lab.questions.protocol import Assignment
+from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.runs import Run
 from alignment_lab.storage import remove, remove_drafts
 
 # Questions between saves. Each part computes its subject's demonstrations again.
 _CPU_PART, _ACCELERATOR_PART = 200, 512
 
-Work = Mapping[Checkpoint, Sequence[Exam]]
+Work = Mapping[Checkpoint, Sequence[EncodedEvalSet]]
 
 
 @dataclass(frozen=True)
 class _Part:
     checkpoint: Checkpoint
-    exam: Exam
+    exam: EncodedEvalSet
     path: Path
 
 
@@ -37,8 +37,8 @@ class Harness:
     def __init__(self, model: Model, run: Run) -> None:
         self._model, self._run = model, run
 
-    def exams(self, assignments: Sequence[Assignment]) -> list[Exam]:
-        return [prepare_exam(each, self._model.tokenizer, self._model.max_length) for each in assignments]
+    def exams(self, assignments: Sequence[EvalSet]) -> list[EncodedEvalSet]:
+        return [encode_eval_set(each, self._model.tokenizer, self._model.max_length) for each in assignments]
 
     def basis(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """What its scores depend on besides the questions. Says so if an adapter is on another base."""
@@ -56,13 +56,13 @@ class Harness:
 
     def score(self, label: str, work: Work) -> None:
         """Store what is not yet stored, loading the weights only then. All processes call this together."""
-        files = processes.on_main(lambda: [self._missing(*each) for each in self.files(work)])
+        files = distributed.on_main(lambda: [self._missing(*each) for each in self.files(work)])
         pairs = [(checkpoint, exam) for checkpoint, exams in work.items() for exam in exams]
         wholes = list(
             {path: _Part(*pair, path) for pair, path in zip(pairs, files, strict=True) if path}.values()
         )
         parts = [self._parts(whole) for whole in wholes]
-        done = processes.on_main(
+        done = distributed.on_main(
             lambda: {part.path for each in parts for part in each if part.path.is_file()}
         )
         waiting = [part for each in parts for part in each if part.path not in done]
@@ -75,7 +75,7 @@ class Harness:
                     with saved_adapter(network, checkpoint.adapter):
                         self._score_in_rounds(list(same), advance)
         for whole, its_parts in zip(wholes, parts, strict=True):
-            processes.on_main(partial(self._join, whole, its_parts))
+            distributed.on_main(partial(self._join, whole, its_parts))
 
     def stored(self, work: Work) -> list[Predictions]:
         """For each checkpoint and each of its exams, once `score` has run."""
@@ -105,27 +105,28 @@ class Harness:
         """Of about equal size, and as many as keeps every process busy."""
         count = len(whole.exam.items)
         rounds = -(
-            -count // (processes.count() * (_CPU_PART if self._model.device == "cpu" else _ACCELERATOR_PART))
+            -count
+            // (distributed.count() * (_CPU_PART if self._model.device == "cpu" else _ACCELERATOR_PART))
         )
-        size = -(-count // (rounds * processes.count()))
+        size = -(-count // (rounds * distributed.count()))
         folder = whole.path.with_suffix(".parts")
         parts = enumerate(whole.exam.parts(size))
         return [_Part(whole.checkpoint, exam, folder / f"{size}-{number}.parquet") for number, exam in parts]
 
     def _score_in_rounds(self, parts: Sequence[_Part], advance: Advance) -> None:
         """Each process scores one part a round, and none is padded or repeated."""
-        for start in range(0, len(parts), processes.count()):
-            in_round = parts[start : start + processes.count()]
+        for start in range(0, len(parts), distributed.count()):
+            in_round = parts[start : start + distributed.count()]
             mine = None
-            if processes.rank() < len(in_round):
-                exam = in_round[processes.rank()].exam
+            if distributed.rank() < len(in_round):
+                exam = in_round[distributed.rank()].exam
                 pace = sum(len(part.exam.items) for part in in_round) / len(exam.items)
                 mine = self._model.budget.fit(partial(self._score, exam, advance, pace))
-            for part, predictions in zip(in_round, processes.gathered(mine), strict=False):
-                if predictions and processes.is_main():
+            for part, predictions in zip(in_round, distributed.gathered(mine), strict=False):
+                if predictions and distributed.is_main():
                     predictions.save(part.path)
 
-    def _score(self, exam: Exam, advance: Advance, pace: float) -> Predictions:
+    def _score(self, exam: EncodedEvalSet, advance: Advance, pace: float) -> Predictions:
         model = self._model
         return score(
             model.network, model.tokenizer, exam, model.budget.tokens, lambda done: advance(done * pace)

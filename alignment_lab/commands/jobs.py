@@ -6,20 +6,20 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.commands.opening import Study
+from alignment_lab.config.recipe import Recipe
+from alignment_lab.config.sweeps import MODEL_KEYS
 from alignment_lab.contenders import Checkpoint, Contender, Training
 from alignment_lab.data_gen.rows import write_rows
 from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.hashing import digest
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import progress
-from alignment_lab.recipe import Recipe
 from alignment_lab.storage import remove, remove_drafts
 from alignment_lab.training.checkpoints import PROGRESS_FILE, StepLog
 from alignment_lab.training.plan import Job, plan_jobs
 from alignment_lab.training.reference import Reference
-from alignment_lab.variants import MODEL_KEYS
 
 
 def jobs_by_model(study: Study, schemes: dict[str, Scheme]) -> list["Jobs"]:
@@ -79,10 +79,10 @@ class Jobs:
 
         The caller holds the run's lock for this job.
         """
-        training = processes.on_main(lambda: self._stored(job))
+        training = distributed.on_main(lambda: self._stored(job))
         if not (training and training.steps):
             training = self._train(job, label, on_step, begun=bool(training))
-        processes.on_main(lambda: remove(self._run.adapters_folder(job.contender) / PROGRESS_FILE))
+        distributed.on_main(lambda: remove(self._run.adapters_folder(job.contender) / PROGRESS_FILE))
         for entry in training.log:
             on_step(entry)
         return [self._run.checkpoint(job.contender, step) for step in training.steps]
@@ -102,13 +102,13 @@ class Jobs:
 
         model, folder = self.model, self._run.adapters_folder(job.contender)
         network, reference, shown = model.network, self._references[job.seed, job.parent], 0
-        start = processes.on_main(lambda: self._start(job))
+        start = distributed.on_main(lambda: self._start(job))
         with progress(f"{label}: training", job.train.max_steps, "steps") as advance:
 
             def after_step(entry: StepLog) -> None:
                 nonlocal shown
                 if not (begun or shown):  # only now, so that a recipe that cannot train claims no directory
-                    processes.on_main(lambda: self._claim(job))
+                    distributed.on_main(lambda: self._claim(job))
                 on_step(entry)
                 advance(entry["step"] - shown)
                 shown = int(entry["step"])
@@ -122,7 +122,7 @@ class Jobs:
             self._run.record_training(training)
             return training
 
-        return processes.on_main(record)
+        return distributed.on_main(record)
 
     def _start(self, job: Job) -> Path | None:
         if job.parent is None:

@@ -7,16 +7,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from alignment_lab import bundled, processes
+from alignment_lab import bundled, distributed
+from alignment_lab.config.recipe import Recipe
+from alignment_lab.config.sweeps import Overrides, Variant, as_typed, as_written, load_variants
 from alignment_lab.contenders import trained_marks
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
 from alignment_lab.eval.assignments import assign_all, load_tasks
 from alignment_lab.hashing import digest
-from alignment_lab.questions.protocol import Assignment
-from alignment_lab.recipe import Recipe
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.runs import DEFAULT_ROOT, Run
-from alignment_lab.variants import Overrides, Variant, as_typed, as_written, load_variants
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Study:
     def source(self) -> TrainingSource:
         return TrainingSource(self.recipe)
 
-    def assignments(self, tasks: Sequence[str]) -> list[Assignment]:
+    def assignments(self, tasks: Sequence[str]) -> list[EvalSet]:
         """What the base model is scored on. No question that any contender is trained on is among it."""
         recipe = self.recipe
         stages = [stage for family in recipe.models.values() for stage in family.values()]
@@ -55,7 +55,7 @@ class Study:
 
 def open_study(recipe: str | Path, overrides: Overrides, out: str | Path | None) -> Study:
     variants = load_variants(recipe, overrides)
-    processes.join(variants[0].recipe.model.device)
+    distributed.join(variants[0].recipe.model.device)
     run = Run(out or _default_folder(recipe, variants), "study")
     return Study(variants, run, [str(recipe), *as_typed(overrides)])
 

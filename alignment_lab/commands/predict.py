@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from pydantic import NonNegativeInt
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator
 from alignment_lab.calibration.methods import fit
+from alignment_lab.config.prompt import Format, PromptConfig, Style
+from alignment_lab.config.schema import validate
 from alignment_lab.errors import LabError
 from alignment_lab.eval.options import ModelOptions
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.progress import progress, say
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.files import read_questions
-from alignment_lab.questions.prompts import Format, Style
-from alignment_lab.questions.protocol import Assignment, Setting
 from alignment_lab.questions.question import LETTERS, Question, Task
 from alignment_lab.report.records import check_suffix, write_records
-from alignment_lab.settings import validate
 
 if TYPE_CHECKING:
     from alignment_lab.models.loading import Model
@@ -50,7 +50,7 @@ def predict(
     fitted = Calibrator.load(calibrator)
     own = fitted.meant_for.model_dump(include={"shots", "format", "style", "precision"})
     wanted = validate(PredictOptions, {"name": model, **own, **options}, "predict")
-    if processes.count() > 1:
+    if distributed.count() > 1:
         raise LabError("predict runs in one process. Start it without torchrun or accelerate launch.")
     destination = check_suffix(Path(out).expanduser()) if out else None
     if destination and destination.resolve() == Path(questions).expanduser().resolve():
@@ -68,7 +68,7 @@ def predict(
     return answers
 
 
-def _assignment(asked: list[Question], fitted: Calibrator, wanted: PredictOptions) -> Assignment:
+def _assignment(asked: list[Question], fitted: Calibrator, wanted: PredictOptions) -> EvalSet:
     stored = fitted.meant_for.demonstrations
     if wanted.shots > fitted.meant_for.shots:
         raise LabError(
@@ -80,7 +80,7 @@ def _assignment(asked: list[Question], fitted: Calibrator, wanted: PredictOption
         fitted.fit_for(subject)
     shown = {subject: tuple(stored.get(subject, stored.get(WHOLE_TASK, []))) for subject in subjects}
     task = Task("questions", tuple(asked), topic=fitted.meant_for.topic)
-    return Assignment(task, Setting(wanted.shots, wanted.format, wanted.style), shown)
+    return EvalSet(task, PromptConfig(wanted.shots, wanted.format, wanted.style), shown)
 
 
 def _check_purpose(fitted: Calibrator, model: "Model", wanted: PredictOptions, force: bool) -> None:
@@ -104,12 +104,12 @@ def _check_purpose(fitted: Calibrator, model: "Model", wanted: PredictOptions, f
         say(f"Forced, so the confidences may not be calibrated:{lines}")
 
 
-def _scored(model: "Model", adapter: Path | None, assignment: Assignment) -> Predictions:
-    from alignment_lab.eval.exam import prepare_exam
+def _scored(model: "Model", adapter: Path | None, assignment: EvalSet) -> Predictions:
     from alignment_lab.eval.scoring import score
     from alignment_lab.models.adapters import saved_adapter
+    from alignment_lab.questions.encoded import encode_eval_set
 
-    exam = prepare_exam(assignment, model.tokenizer, model.max_length)
+    exam = encode_eval_set(assignment, model.tokenizer, model.max_length)
     if exam.skipped:
         say(f"{len(exam.skipped):,} questions are longer than the model's context, and get no answer.")
     with (

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from alignment_lab.calibration.assessment import StoredCase, assess
 from alignment_lab.calibration.cases import CalibrateOptions
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.config.schema import validate
 from alignment_lab.contenders import Contender, Entry, slug
 from alignment_lab.errors import LabError
-from alignment_lab.questions.protocol import Setting
 from alignment_lab.report.results import Results, publish
 from alignment_lab.runs import Run
-from alignment_lab.settings import validate
 from alignment_lab.storage import read_json
 
 CASES_FILE = "calibration.json"
@@ -29,7 +29,7 @@ def refit(run: str | Path, methods: str | Sequence[str] | None = None) -> Result
     for case in stored["cases"]:
         for assessed in assess(StoredCase(**case), options.chosen_methods(), opened.path):
             row = assessed.row
-            name = f"calibrators/{slug(row['task'])}-{Setting.of(row)}-{row['method']}.json"
+            name = f"calibrators/{slug(row['task'])}-{PromptConfig.of(row)}-{row['method']}.json"
             assessed.calibrator.save(opened.path / name)
             rows.append(row | {"calibrator": name})
     entry = Entry(Contender("calibrated"), stored["options"], rows)

@@ -11,18 +11,18 @@ from alignment_lab.commands.contests import SchemeExams, StagedModel
 from alignment_lab.commands.harness import Harness
 from alignment_lab.commands.jobs import Jobs
 from alignment_lab.commands.opening import Study, open_study
+from alignment_lab.config.sweeps import Overrides
 from alignment_lab.contenders import Contender
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
-from alignment_lab.eval.exam import Exam
-from alignment_lab.models.footprint import Footprint, device_memory
+from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree
 from alignment_lab.models.loading import Model
-from alignment_lab.models.prefix_tree import Ints, PrefixTree
-from alignment_lab.questions.protocol import Assignment
+from alignment_lab.models.memory import MemoryEstimate, device_memory
+from alignment_lab.questions.encoded import EncodedEvalSet
+from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.report.forecast import Forecast, PlannedJob
 from alignment_lab.tracking import Tracker
 from alignment_lab.training.plan import Job, sequences_of
-from alignment_lab.variants import Overrides
 
 _PREDICTION_BYTES = 400  # of one question in a file of predictions, compressed
 
@@ -61,18 +61,16 @@ def _noting(forecast: Forecast) -> Iterator[None]:
             forecast.problems.append(str(error))
 
 
-def _plan_stage(
-    stage: StagedModel, study: Study, assignments: Sequence[Assignment], forecast: Forecast
-) -> None:
+def _plan_stage(stage: StagedModel, study: Study, assignments: Sequence[EvalSet], forecast: Forecast) -> None:
     exams = Harness(stage.model, study.run).exams([a for a in assignments if a.setting.style in stage.styles])
     forecast.jobs.append(PlannedJob(stage.checkpoint.of.label, *_load(exams)))
-    _note_memory(stage.model, Footprint(stage.model).scoring(_longest(exams)), forecast)
+    _note_memory(stage.model, MemoryEstimate(stage.model).scoring(_longest(exams)), forecast)
 
 
-def _plan_schemes(model: Model, study: Study, assignments: Sequence[Assignment], forecast: Forecast) -> None:
+def _plan_schemes(model: Model, study: Study, assignments: Sequence[EvalSet], forecast: Forecast) -> None:
     variants = [variant for variant in study.variants if variant.recipe.model == model.settings]
     exams = SchemeExams.of(study.recipe, assignments, Harness(model, study.run).exams(assignments))
-    footprint = Footprint(model)
+    footprint = MemoryEstimate(model)
     forecast.jobs.append(PlannedJob(Contender(variant=variants[0].of_model).label, *_load(exams.base)))
     peak, early, final = footprint.scoring(_longest(exams.base)), _load(exams.early), _load(exams.final)
     for entry in study.recipe.schemes:
@@ -95,7 +93,7 @@ def _plan_schemes(model: Model, study: Study, assignments: Sequence[Assignment],
 
 def _note_memory(model: Model, peak: float, forecast: Forecast) -> None:
     forecast.memory_bytes[f"{model.name} ({model.precision}, {model.device})"] = peak
-    weights, available = Footprint(model).weights, device_memory(model.device)
+    weights, available = MemoryEstimate(model).weights, device_memory(model.device)
     if weights > available:
         forecast.problems.append(
             f"{model.name} takes {weights / 1e9:.1f} GB in {model.precision}, and the device has "
@@ -103,7 +101,7 @@ def _note_memory(model: Model, peak: float, forecast: Forecast) -> None:
         )
 
 
-def _load(exams: Sequence[Exam]) -> tuple[int, int, int]:
+def _load(exams: Sequence[EncodedEvalSet]) -> tuple[int, int, int]:
     """Questions, distinct tokens, and bytes on disk."""
     questions = sum(len(exam.items) for exam in exams)
     # Each question adds the identifier to its prompt.
@@ -124,5 +122,5 @@ def _distinct(contexts: Sequence[Ints]) -> int:
     return len(PrefixTree(contexts).tokens)
 
 
-def _longest(exams: Sequence[Exam]) -> int:
+def _longest(exams: Sequence[EncodedEvalSet]) -> int:
     return max((len(item.ids) for exam in exams for item in exam.items), default=0)

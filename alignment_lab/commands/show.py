@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from alignment_lab.config.sweeps import Overrides, load_recipe
 from alignment_lab.data_gen.masking import IGNORED, TokenRow, token_rows
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
 from alignment_lab.models.files import load_tokenizer
-from alignment_lab.variants import Overrides, load_recipe
 
 
 @dataclass(frozen=True)

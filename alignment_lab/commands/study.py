@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.commands.opening import open_study
+from alignment_lab.config.sweeps import Overrides
 from alignment_lab.data_gen.schemes import load_schemes
-from alignment_lab.variants import Overrides
 
 if TYPE_CHECKING:
     from alignment_lab.report.results import Results
@@ -43,4 +43,4 @@ def study(
             tracker.summarize(results)
         return results
 
-    return processes.on_main(finish)
+    return distributed.on_main(finish)

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from alignment_lab.config.recipe import WandbConfig
+from alignment_lab.config.schema import read_mapping, validate
+from alignment_lab.config.sweeps import load_variants
 from alignment_lab.errors import LabError
-from alignment_lab.recipe import WandbSettings
 from alignment_lab.report.results import publish
 from alignment_lab.runs import Run
-from alignment_lab.settings import read_mapping, validate
 from alignment_lab.tracking import Tracker
-from alignment_lab.variants import load_variants
 
 
 def track(run: str | Path, **options: Any) -> list[str]:
@@ -20,7 +20,7 @@ def track(run: str | Path, **options: Any) -> list[str]:
     opened = Run(run)
     recipe_file = opened.path / "recipe.yaml"
     stored = read_mapping(recipe_file) if recipe_file.is_file() else {}
-    settings = validate(WandbSettings, stored.get("wandb", {}) | {"mode": None} | options, "track")
+    settings = validate(WandbConfig, stored.get("wandb", {}) | {"mode": None} | options, "track")
     entries, trainings = opened.entries(), opened.trainings()
     if not (entries or trainings):
         raise LabError(f"Nothing has been trained or scored in {run} yet. Run its command again.")

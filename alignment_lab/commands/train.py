@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.commands.opening import open_study
+from alignment_lab.config.sweeps import Overrides
 from alignment_lab.contenders import Checkpoint
 from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
 from alignment_lab.tracking import Tracker
-from alignment_lab.variants import Overrides
 
 
 def train(
@@ -30,7 +30,7 @@ def train(
 
     all_jobs = jobs_by_model(study, schemes)
     for jobs in all_jobs:
-        processes.on_main(jobs.check_run)
+        distributed.on_main(jobs.check_run)
     study.begin("train", "--scheme", str(scheme))
     checkpoints = []
     for jobs in all_jobs:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from alignment_lab.config.prompt import Style
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.schemes import DpoScheme, Response, Scheme, SftScheme
 from alignment_lab.errors import LabError
-from alignment_lab.questions.prompts import Style, conversation, render
+from alignment_lab.questions.prompts import conversation, render
 from alignment_lab.questions.tokens import Exchange, encode_exchanges
 
 IGNORED = -100

@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from alignment_lab.config.prompt import Style
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.schemes import Response, Scheme, SftScheme
-from alignment_lab.questions.prompts import Style, conversation, plain_prompt
+from alignment_lab.questions.prompts import conversation, plain_prompt
 from alignment_lab.storage import replacing
 
 

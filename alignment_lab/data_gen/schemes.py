@@ -9,11 +9,11 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from alignment_lab import bundled
+from alignment_lab.config.schema import Config, Several, read_mapping, validate
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.questions.prompts import IDENTIFIER
 from alignment_lab.questions.question import LETTERS
-from alignment_lab.settings import Settings, Several, read_mapping, validate
 
 BASE = "base"
 """What tables call the untrained model."""
@@ -47,7 +47,7 @@ class Span:
     end: int
 
 
-class Response(Settings):
+class Response(Config):
     format: Annotated[str, AfterValidator(_spelt_out)]
     letter: Literal["right", "wrong", "random"]
 
@@ -69,11 +69,11 @@ class Response(Settings):
         return [span for span in spans if span.start < span.end]
 
 
-class SftLoss(Settings):
+class SftLoss(Config):
     loss_type: Literal["nll", "dft"] = "nll"
 
 
-class DpoLoss(Settings):
+class DpoLoss(Config):
     """Named as in TRL's DPOConfig. What is left unset keeps TRL's default, and `beta` the recipe's."""
 
     loss_type: Annotated[Several[DpoLossType], Field(min_length=1)] = ["sigmoid"]
@@ -93,7 +93,7 @@ class DpoLoss(Settings):
         return self
 
 
-class _AnyScheme(Settings):
+class _AnyScheme(Config):
     anchor: NonNegativeFloat = 0.0
     """The weight of KL(base, tuned) at the letter position."""
     start_from: str | None = None

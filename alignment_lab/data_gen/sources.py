@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
+from alignment_lab.config.recipe import Recipe
 from alignment_lab.data_gen.examples import Example, in_groups
 from alignment_lab.data_gen.word_picking import TASK_NAME, generate
 from alignment_lab.errors import LabError
-from alignment_lab.questions.overlap import all_marks, without
+from alignment_lab.questions.overlap import all_hashes, without
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.sampling import stratified_order
 from alignment_lab.questions.tasks import load_task
-from alignment_lab.recipe import Recipe
 
 _RESERVED_SHARE = 5  # at most one question in five is kept back
 
@@ -34,7 +34,7 @@ class TrainingSource:
 
     def marks(self) -> list[str]:
         """Of the questions that no task may score. Word picking needs none: its words are split."""
-        return [] if self._data.task == TASK_NAME else sorted(all_marks(self._pool))
+        return [] if self._data.task == TASK_NAME else sorted(all_hashes(self._pool))
 
     @cached_property
     def _pool(self) -> list[Question]:

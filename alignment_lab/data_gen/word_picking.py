@@ -12,10 +12,10 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from alignment_lab import bundled
+from alignment_lab.config.recipe import DataConfig
+from alignment_lab.config.schema import Config, read_mapping, validate
 from alignment_lab.errors import LabError
 from alignment_lab.questions.question import Question, Task
-from alignment_lab.recipe import DataSettings
-from alignment_lab.settings import Settings, read_mapping, validate
 
 TASK_NAME = "word_picking"
 _DEMONSTRATIONS = 200
@@ -27,12 +27,12 @@ def _names_the_word(wording: str) -> str:
     return wording
 
 
-class Templates(Settings):
+class Templates(Config):
     topic: str
     wordings: Annotated[list[Annotated[str, AfterValidator(_names_the_word)]], Field(min_length=1)]
 
 
-def word_picking_task(settings: DataSettings, seed: int) -> Task:
+def word_picking_task(settings: DataConfig, seed: int) -> Task:
     """Questions on words that no training seed sees, with demonstrations on the training words."""
     if not settings.test_questions:
         raise LabError(
@@ -67,7 +67,7 @@ def _read_words(path: Path) -> set[str]:
     return set(filter(None, words))
 
 
-def generate(settings: DataSettings, split: str, rng: random.Random) -> Iterator[Question]:
+def generate(settings: DataConfig, split: str, rng: random.Random) -> Iterator[Question]:
     """Endless. No word is asked for twice before every word has been, and answers take turns."""
     path = (settings.templates or bundled.DATA_GEN / "templates.yaml").expanduser()
     templates = validate(Templates, read_mapping(path), str(path))

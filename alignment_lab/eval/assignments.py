@@ -4,20 +4,21 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.config.recipe import DataConfig, EvalConfig
 from alignment_lab.data_gen.word_picking import TASK_NAME, word_picking_task
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
-from alignment_lab.questions.overlap import untrained
-from alignment_lab.questions.protocol import Assignment, Setting, assign
+from alignment_lab.questions.eval_sets import EvalSet, assign
+from alignment_lab.questions.overlap import decontaminate
 from alignment_lab.questions.question import Task
 from alignment_lab.questions.sampling import of_subjects
 from alignment_lab.questions.tasks import load_task
-from alignment_lab.recipe import DataSettings, EvalSettings
 
 
 def load_tasks(
-    evaluation: EvalSettings,
-    generator: DataSettings,
+    evaluation: EvalConfig,
+    generator: DataConfig,
     columns: Mapping[str, str] | None = None,
     answer_base: int | None = None,
     trained: Collection[str] = (),
@@ -31,13 +32,13 @@ def load_tasks(
             task = load_task(entry, evaluation.data_for(entry), columns=columns, answer_base=answer_base)
         if task.name in tasks:
             raise LabError(f"{entry}: another task is also called '{task.name}'. Rename one of the files.")
-        tasks[task.name] = untrained(of_subjects(task, evaluation.subjects.get(task.name, [])), trained)
+        tasks[task.name] = decontaminate(of_subjects(task, evaluation.subjects.get(task.name, [])), trained)
     return list(tasks.values())
 
 
 def assign_all(
-    tasks: Sequence[Task], settings: Sequence[Setting], evaluation: EvalSettings, generator: DataSettings
-) -> list[Assignment]:
+    tasks: Sequence[Task], settings: Sequence[PromptConfig], evaluation: EvalConfig, generator: DataConfig
+) -> list[EvalSet]:
     """Every task in every setting."""
     lender = cache(lambda: word_picking_task(generator, evaluation.seed))
     return [
@@ -45,7 +46,7 @@ def assign_all(
     ]
 
 
-def questions_basis(assignments: Sequence[Assignment], evaluation: EvalSettings) -> dict[str, Any]:
+def questions_basis(assignments: Sequence[EvalSet], evaluation: EvalConfig) -> dict[str, Any]:
     """For each task, what decides which questions its figures are on."""
     basis: dict[str, Any] = {}
     for task in {each.task.name: each.task for each in assignments}.values():

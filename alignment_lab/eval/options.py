@@ -7,27 +7,27 @@ from typing import Annotated, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from alignment_lab.contenders import trained_marks
-from alignment_lab.eval.assignments import assign_all, load_tasks
-from alignment_lab.questions.prompts import Format, Style
-from alignment_lab.questions.protocol import Assignment, Setting, settings_grid
-from alignment_lab.questions.question import Task
-from alignment_lab.recipe import (
-    DataSettings,
+from alignment_lab.config.prompt import Format, PromptConfig, Style, prompt_grid
+from alignment_lab.config.recipe import (
+    DataConfig,
     Distinct,
-    EvalSettings,
+    EvalConfig,
     HomePath,
-    ModelSettings,
+    ModelConfig,
     Name,
     NotEmpty,
     Seed,
 )
-from alignment_lab.settings import Settings, Several, validate
+from alignment_lab.config.schema import Config, Several, validate
+from alignment_lab.contenders import trained_marks
+from alignment_lab.eval.assignments import assign_all, load_tasks
+from alignment_lab.questions.eval_sets import EvalSet
+from alignment_lab.questions.question import Task
 
 _FLAGS = {"name": "model", "columns": "column", "methods": "method", "subjects": "subject"}
 
 
-class TaskOptions(Settings):
+class TaskOptions(Config):
     task: Annotated[list[Name], NotEmpty, Distinct]
     data: Path | dict[str, Path] | None = None
     shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0]
@@ -40,7 +40,7 @@ class TaskOptions(Settings):
     seed: Seed = 0
     columns: dict[str, str] = {}
     answer_base: Literal[0, 1] | None = None
-    word_picking: DataSettings = DataSettings()
+    word_picking: DataConfig = DataConfig()
 
     def tasks(self) -> list[Task]:
         return load_tasks(self.choice(), self.word_picking, self.columns, self.answer_base, self._trained())
@@ -48,29 +48,27 @@ class TaskOptions(Settings):
     def _trained(self) -> list[str]:
         return []
 
-    def settings(self) -> list[Setting]:
-        return settings_grid(self.shots, self.format, self.style, self.demonstrations, self.draws)
+    def settings(self) -> list[PromptConfig]:
+        return prompt_grid(self.shots, self.format, self.style, self.demonstrations, self.draws)
 
-    def assignments(self, tasks: list[Task]) -> list[Assignment]:
+    def assignments(self, tasks: list[Task]) -> list[EvalSet]:
         return assign_all(tasks, self.settings(), self.choice(), self.word_picking)
 
-    def choice(self) -> EvalSettings:
+    def choice(self) -> EvalConfig:
         choice = {"tasks": self.task, "data": self.data or {}, "limit": self.limit, "seed": self.seed}
         subjects = (
             self.subjects
             if isinstance(self.subjects, dict)
             else {Path(t).stem: self.subjects for t in self.task}
         )
-        return validate(EvalSettings, choice | {"subjects": subjects}, "options")
+        return validate(EvalConfig, choice | {"subjects": subjects}, "options")
 
 
-class ModelOptions(ModelSettings):
+class ModelOptions(ModelConfig):
     adapter: HomePath | None = None
 
-    def loading(self, **changes: object) -> ModelSettings:
-        return ModelSettings.model_validate(
-            self.model_dump(include=set(ModelSettings.model_fields)) | changes
-        )
+    def loading(self, **changes: object) -> ModelConfig:
+        return ModelConfig.model_validate(self.model_dump(include=set(ModelConfig.model_fields)) | changes)
 
 
 class EvalOptions(TaskOptions, ModelOptions):

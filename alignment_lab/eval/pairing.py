@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.eval.metrics import Indices
 from alignment_lab.eval.paired import Scores
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.summary import Row
-from alignment_lab.questions.protocol import Setting
 
 Digests = NDArray[np.uint64]
 QUESTIONS = "questions, options or answers"
@@ -82,7 +82,10 @@ class Shelf:
         found = []
         if not len(ids) or not np.array_equal(ours.questions[here], theirs.questions[there]):
             found.append(QUESTIONS)
-        elif Setting.of(first) == Setting.of(second) and (ours.prompts[here] != theirs.prompts[there]).any():
+        elif (
+            PromptConfig.of(first) == PromptConfig.of(second)
+            and (ours.prompts[here] != theirs.prompts[there]).any()
+        ):
             found.append("prompts")
         if first["precision"] != second["precision"]:
             found.append(f"precision ({first['precision']} and {second['precision']})")

@@ -17,7 +17,7 @@ from alignment_lab.errors import LabError
 from alignment_lab.storage import replacing
 
 if TYPE_CHECKING:
-    from alignment_lab.eval.exam import Exam
+    from alignment_lab.questions.encoded import EncodedEvalSet
 
 FORMAT_VERSION = 1
 _METADATA_KEY = b"alignment_lab"
@@ -33,7 +33,7 @@ class Predictions:
     @classmethod
     def of(
         cls,
-        exam: "Exam",
+        exam: "EncodedEvalSet",
         letter_logprobs: NDArray[np.float64],
         format_logprob: NDArray[np.float64] | None,
         instead_of_identifier: Sequence[str | None],
@@ -65,7 +65,7 @@ class Predictions:
         return cls(pa.table(columns), about)
 
     @classmethod
-    def joined(cls, parts: Sequence["Predictions"], exam: "Exam") -> "Predictions":
+    def joined(cls, parts: Sequence["Predictions"], exam: "EncodedEvalSet") -> "Predictions":
         """The parts of `exam` as one, in its order."""
         table = pa.concat_tables(part.table for part in parts)
         ids = pa.array([item.question.id for item in exam.items])

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from alignment_lab.errors import LabError
-from alignment_lab.eval.exam import Exam
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.models.budget import TokenBudget
-from alignment_lab.models.forward import next_token_logits
-from alignment_lab.models.prefix_tree import Ints
+from alignment_lab.models.fast.forward import next_token_logits
+from alignment_lab.models.fast.prefix_tree import Ints
+from alignment_lab.questions.encoded import EncodedEvalSet
 from alignment_lab.questions.tokens import AnswerTokens, Ids
 
 Floats = NDArray[np.float64]
@@ -38,7 +38,7 @@ class _Reading:
 def score(
     network: PreTrainedModel,
     tokenizer: Any,
-    exam: Exam,
+    exam: EncodedEvalSet,
     budget: int = TokenBudget.tokens,
     advance: Callable[[float], object] = lambda _: None,
 ) -> Predictions:

@@ -9,10 +9,10 @@ from peft.utils import get_peft_model_state_dict, load_peft_weights, set_peft_mo
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
+from alignment_lab.config.recipe import AdapterConfig
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.hashing import digest, digest_files
 from alignment_lab.models.files import explained
-from alignment_lab.recipe import LoraSettings
 from alignment_lab.storage import read_json
 
 
@@ -28,7 +28,7 @@ def adapter_fingerprint(folder: Path) -> str:
 
 
 @contextmanager
-def new_adapter(network: PreTrainedModel, lora: LoraSettings) -> Iterator[PeftModel]:
+def new_adapter(network: PreTrainedModel, lora: AdapterConfig) -> Iterator[PeftModel]:
     """A trainable adapter that starts as the identity, drawn from torch's global seed."""
     targets = "all-linear" if lora.target_modules == ["all-linear"] else lora.target_modules
     names = [name for name, _ in network.named_modules()]

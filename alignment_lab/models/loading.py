@@ -13,11 +13,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.utils.logging import set_tqdm_hook
 
-from alignment_lab import processes
+from alignment_lab import distributed
+from alignment_lab.config.recipe import ModelConfig
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest_files
-from alignment_lab.models.architectures import context_window
 from alignment_lab.models.budget import TokenBudget
+from alignment_lab.models.fast.architectures import context_window
 from alignment_lab.models.files import explained, load_tokenizer, locate
 from alignment_lab.models.precision import (
     Precision,
@@ -26,7 +27,6 @@ from alignment_lab.models.precision import (
     import_bitsandbytes_offline,
     keep_4bit_trainable,
 )
-from alignment_lab.recipe import ModelSettings
 
 _DEFINING_SUFFIXES = (".safetensors", ".bin", ".py")
 
@@ -36,7 +36,7 @@ import_bitsandbytes_offline()  # before PEFT, TRL or transformers imports it
 class Model:
     """A causal language model on the hub or in a folder."""
 
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelConfig) -> None:
         self.settings, self.name = settings, settings.name
         self.device = choose_device(settings.device)
         self.precision = Precision.choose(settings.precision, self.device)
@@ -108,7 +108,7 @@ class Model:
 @contextmanager
 def _transient_bars() -> Iterator[None]:
     """Show transformers' loading bar only on a terminal, and only while it runs."""
-    quiet = {"leave": False, "disable": None if processes.is_main() else True}
+    quiet = {"leave": False, "disable": None if distributed.is_main() else True}
     previous = set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | quiet))
     try:
         yield

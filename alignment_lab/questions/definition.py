@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
+from alignment_lab.config.schema import Config, read_mapping, validate
 from alignment_lab.errors import suggestion
 from alignment_lab.questions.publishers import LAYOUTS
-from alignment_lab.settings import Settings, read_mapping, validate
 
 # A file's name may hold a comma, so one string is one path.
 Paths = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -16,7 +16,7 @@ ColumnNames = Annotated[
 ]
 
 
-class Hub(Settings):
+class Hub(Config):
     """Files of a Hugging Face data set."""
 
     repo: str
@@ -34,7 +34,7 @@ class Hub(Settings):
         return revision
 
 
-class Definition(Settings):
+class Definition(Config):
     questions: Paths = Field(default_factory=list)
     demonstrations: Paths = Field(default_factory=list)
     extra_demonstrations: Paths = Field(default_factory=list)

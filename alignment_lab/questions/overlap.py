@@ -8,7 +8,7 @@ from alignment_lab.hashing import digest
 from alignment_lab.questions.question import Question, Task
 
 
-def marks(question: Question) -> list[str]:
+def hashes(question: Question) -> list[str]:
     """Digests of the text with its options in any order, and of the text with its right answer if known.
 
     Rows that share either are the same question. Letter case and spacing do not count.
@@ -18,24 +18,26 @@ def marks(question: Question) -> list[str]:
     return [digest("\0".join([text, *sorted(options)]).encode()), *answered]
 
 
-def all_marks(questions: Iterable[Question]) -> set[str]:
-    return {mark for question in questions for mark in marks(question)}
+def all_hashes(questions: Iterable[Question]) -> set[str]:
+    return {mark for question in questions for mark in hashes(question)}
 
 
-def unmarked(questions: Iterable[Question], taken: Collection[str]) -> list[Question]:
+def without_hashes(questions: Iterable[Question], taken: Collection[str]) -> list[Question]:
     avoided = set(taken)
-    return [question for question in questions if avoided.isdisjoint(marks(question))]
+    return [question for question in questions if avoided.isdisjoint(hashes(question))]
 
 
 def without(questions: Iterable[Question], others: Iterable[Question]) -> list[Question]:
-    return unmarked(questions, all_marks(others))
+    return without_hashes(questions, all_hashes(others))
 
 
-def untrained(task: Task, trained: Collection[str]) -> Task:
+def decontaminate(task: Task, trained: Collection[str]) -> Task:
     """The task less the questions and demonstrations that have any of these marks."""
     if not trained:
         return task
-    questions, shown = (tuple(unmarked(each, trained)) for each in (task.questions, task.demonstrations))
+    questions, shown = (
+        tuple(without_hashes(each, trained)) for each in (task.questions, task.demonstrations)
+    )
     if not questions:
         raise LabError(
             f"Every question of {task.name} is trained on. Raise data.test_questions, or score others."

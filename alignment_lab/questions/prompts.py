@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from datetime import date
-from typing import Any, Literal
+from typing import Any
 
 from jinja2 import TemplateError
 
+from alignment_lab.config.prompt import Format, Style
 from alignment_lab.errors import LabError
 from alignment_lab.questions.question import LETTERS, Question
 
-Format = Literal["paren", "bare"]
-Style = Literal["plain", "chat"]
 Message = dict[str, str]
 
 IDENTIFIER = "("

@@ -1,6 +1,6 @@
 """A multiple-choice question, and a task made of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
 LETTERS = ascii_uppercase
@@ -16,7 +16,17 @@ class Question:
     answer: int
     """Index of the right option, from 0."""
     subject: str = ""
-    """Named in the prompt's first line, and the unit of per-subject figures."""
+    """Named in the prompt's first line, and the unit of per-subject metrics."""
+    instruction: str = ""
+    """The task's instruction, if `text` ends with one."""
+
+    def with_instruction(self, instruction: str) -> "Question":
+        """The question with a line added below its text."""
+        return (
+            replace(self, text=f"{self.text}\n{instruction}", instruction=instruction)
+            if instruction
+            else self
+        )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from alignment_lab.errors import LabError, suggestion
-from alignment_lab.questions.overlap import marks, without
+from alignment_lab.questions.overlap import hashes, without
 from alignment_lab.questions.question import Question, Task
 
 K = TypeVar("K", bound=Hashable)
@@ -33,7 +33,7 @@ def hold_out(task: Task, count: int, seed: int) -> Task:
     """Give a task that has no demonstrations `count` of its own questions, which are then not scored."""
     if task.demonstrations or not count:
         return task
-    distinct = {marks(question)[-1]: question for question in task.questions}
+    distinct = {hashes(question)[-1]: question for question in task.questions}
     if count >= len(distinct):
         raise LabError(
             f"{task.name} has no demonstrations of its own, so {count} of its questions must be held out, "

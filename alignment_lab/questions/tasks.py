@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from glob import glob
 from pathlib import Path
 
@@ -133,9 +132,7 @@ def _read(files: list[Path], definition: Definition, prefix: str = "") -> list[Q
             questions += read_published(file, definition.layout)
         else:
             questions += read_unnumbered(file, definition.columns, definition.answer_base)
-    if definition.instruction:
-        questions = [replace(each, text=f"{each.text}\n{definition.instruction}") for each in questions]
-    questions = with_ids(questions, prefix)
+    questions = with_ids((each.with_instruction(definition.instruction) for each in questions), prefix)
     return _shuffled(questions) if definition.shuffle else questions
 
 

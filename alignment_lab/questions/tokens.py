@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from alignment_lab.config.prompt import Format, Style
 from alignment_lab.errors import LabError
-from alignment_lab.questions.prompts import IDENTIFIER, Format, Style, conversation, render, response
+from alignment_lab.questions.prompts import IDENTIFIER, conversation, render, response
 from alignment_lab.questions.question import LETTERS, Question
 
 Ids = tuple[int, ...]

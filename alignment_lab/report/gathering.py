@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.config.recipe import flattened
 from alignment_lab.contenders import Entry
 from alignment_lab.eval.summary import Row
 from alignment_lab.hashing import digest
-from alignment_lab.questions.protocol import Setting
-from alignment_lab.recipe import flattened
 from alignment_lab.report.layout import contender_of, grouped, task_key
 from alignment_lab.runs import Run
 
@@ -72,7 +72,13 @@ def _name_by(rows: Sequence[Row], prefixes: tuple[str, ...]) -> None:
 
 def _scores_key(row: Row) -> tuple[Any, ...]:
     """A file's name holds a digest of the weights, precision, adapter, prompts and answers."""
-    return contender_of(row).label, row["step"], row["final"], Setting.of(row), Path(row["predictions"]).name
+    return (
+        contender_of(row).label,
+        row["step"],
+        row["final"],
+        PromptConfig.of(row),
+        Path(row["predictions"]).name,
+    )
 
 
 def _merged(copies: Sequence[Row]) -> Row:
@@ -81,6 +87,6 @@ def _merged(copies: Sequence[Row]) -> Row:
 
 def _clash(rows: Sequence[Row]) -> bool:
     """Whether rows of one name and task are anything but further seeds or settings of one thing."""
-    slots = [(row["seed"], Setting.of(row)) for row in rows if row["final"]]
+    slots = [(row["seed"], PromptConfig.of(row)) for row in rows if row["final"]]
     designs = {(row["weights"], row["seed"] is not None and row["design"]) for row in rows}
     return len(set(slots)) < len(slots) or len(designs) > 1

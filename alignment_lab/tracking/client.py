@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from alignment_lab import processes
+from alignment_lab import distributed
+from alignment_lab.config.recipe import WandbConfig
 from alignment_lab.errors import LabError
-from alignment_lab.recipe import WandbSettings
 from alignment_lab.runs import Run
 
 MODES = ("offline", "online", "disabled")
@@ -25,12 +25,12 @@ class Destination:
     """wandb keeps its files in a folder wandb/ below this."""
 
     @classmethod
-    def of(cls, settings: WandbSettings, run: Run) -> "Destination":
+    def of(cls, settings: WandbConfig, run: Run) -> "Destination":
         """The recipe comes before the environment. Fails if the runs are to be online and cannot be."""
         mode = settings.mode or os.environ.get("WANDB_MODE") or "offline"
         if mode not in MODES:
             raise LabError(f"WANDB_MODE is '{mode}'. Set it to offline, online or disabled.")
-        if not processes.is_main():
+        if not distributed.is_main():
             mode = "disabled"
         if mode == "online":
             _require_login()

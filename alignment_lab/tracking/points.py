@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.data_gen.schemes import BASE
 from alignment_lab.eval.summary import Row
-from alignment_lab.questions.protocol import Setting
 from alignment_lab.report.curves import seed_curves
 from alignment_lab.report.differences import Analysis
 from alignment_lab.report.gathering import located
@@ -55,7 +55,7 @@ def _with_baselines(rows: Sequence[Row], run: Run) -> list[Row]:
 
 def _series(kind: str, row: Row) -> str:
     task = row["task"] + ("-partial" if row["partial"] else "")
-    return "/".join([kind, task, str(Setting.of(row)), *([row["method"]] if "method" in row else [])])
+    return "/".join([kind, task, str(PromptConfig.of(row)), *([row["method"]] if "method" in row else [])])
 
 
 def _setting(line: Line) -> str:

@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from alignment_lab.config.recipe import WandbConfig
+from alignment_lab.config.schema import read_mapping
 from alignment_lab.contenders import Contender
 from alignment_lab.eval.summary import Row
 from alignment_lab.hashing import digest
 from alignment_lab.progress import say
-from alignment_lab.recipe import WandbSettings
 from alignment_lab.report.results import CHANGES_FILE, Results
 from alignment_lab.runs import Run
-from alignment_lab.settings import read_mapping
 from alignment_lab.tracking.client import Destination
 from alignment_lab.tracking.mirror import Mirror
 from alignment_lab.tracking.points import keyed, row_points
@@ -39,7 +39,7 @@ class Tracked:
 
 
 class Tracker:
-    def __init__(self, settings: WandbSettings, run: Run) -> None:
+    def __init__(self, settings: WandbConfig, run: Run) -> None:
         """Fails at once if the runs are to be online and cannot be. No later failure is raised."""
         self._settings, self._run = settings, run
         self._destination = Destination.of(settings, run)

@@ -6,15 +6,15 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl
 
+from alignment_lab.config.schema import validate
 from alignment_lab.errors import LabError
-from alignment_lab.eval.exam import prepare_exam
 from alignment_lab.eval.options import TaskOptions, listed
 from alignment_lab.eval.scoring import score
 from alignment_lab.eval.summary import point_figures
 from alignment_lab.models.adapters import require_plain_lora
-from alignment_lab.models.architectures import context_window
+from alignment_lab.models.fast.architectures import context_window
 from alignment_lab.models.precision import keep_4bit_trainable
-from alignment_lab.settings import validate
+from alignment_lab.questions.encoded import encode_eval_set
 
 _LOGGED = ("accuracy", "confidence", "ece", "ece_floor_95", "ece_normalized", "letter_mass", "format_prob")
 
@@ -53,7 +53,7 @@ class CalibrationCallback(TrainerCallback):
         self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         window = context_window(self._network().config)
         self._exams = [
-            prepare_exam(assignment, self._tokenizer, window)
+            encode_eval_set(assignment, self._tokenizer, window)
             for assignment in wanted.assignments(wanted.tasks())
         ]
         self._last_step: int | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.contenders import step_name
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import save_adapter
@@ -95,7 +95,7 @@ class Checkpointer(TrainerCallback):
         progress.finished = control.should_training_stop
         if progress.finished or train.saves_at(step):
             progress.steps.append(step)
-        if processes.is_main():
+        if distributed.is_main():
             self._save(step, optimizer)
 
     def _save(self, step: int, optimizer: Any) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from alignment_lab import processes
+from alignment_lab import distributed
+from alignment_lab.config.recipe import AdapterConfig, TrainConfig
+from alignment_lab.config.sweeps import Variant
 from alignment_lab.contenders import Contender
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.masking import TokenRow, token_rows
 from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
-from alignment_lab.recipe import LoraSettings, TrainSettings
-from alignment_lab.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Job:
     seed: int
     rows: list[TokenRow]
     """In training order: `batch_size` for each step."""
-    train: TrainSettings
-    lora: LoraSettings
+    train: TrainConfig
+    lora: AdapterConfig
     parent: Contender | None = None
     """Whose final adapter it starts from."""
 
@@ -56,9 +56,9 @@ def plan_jobs(
     jobs: dict[str, Job] = {}
     for name, scheme in schemes.items():
         train = recipe.train.of(scheme.objective)
-        if train.batch_size % (parts := train.accumulation_steps * processes.count()):
+        if train.batch_size % (parts := train.accumulation_steps * distributed.count()):
             raise LabError(
-                f"train.batch_size={train.batch_size} does not split over {processes.count()} processes "
+                f"train.batch_size={train.batch_size} does not split over {distributed.count()} processes "
                 f"and {train.accumulation_steps} accumulation steps. Make it a multiple of {parts}."
             )
         examples = in_training_order(groups, train.max_steps * train.batch_size, seed)

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from alignment_lab.data_gen.masking import TokenRow
 from alignment_lab.models.budget import TokenBudget
-from alignment_lab.models.forward import next_token_logits
-from alignment_lab.models.prefix_tree import Ints
+from alignment_lab.models.fast.forward import next_token_logits
+from alignment_lab.models.fast.prefix_tree import Ints
 
 # Rows computed at a time. More fill the model's rows better, but are wasted if training stops early.
 _ROWS_AHEAD = 32

@@ -14,15 +14,15 @@ from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, set_seed
 from trl import DPOConfig, SFTConfig
 
-from alignment_lab import processes
+from alignment_lab import distributed
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import new_adapter, start_from
 from alignment_lab.models.budget import TokenBudget
-from alignment_lab.training.anchor import Anchor
 from alignment_lab.training.checkpoints import Checkpointer, Progress, StepLog
+from alignment_lab.training.kl_penalty import Anchor
 from alignment_lab.training.plan import Job
 from alignment_lab.training.reference import Reference
-from alignment_lab.training.seam import DpoTrainer, SftTrainer, shared_prefixes
+from alignment_lab.training.trl_patch import DpoTrainer, SftTrainer, shared_prefixes
 
 
 def train_job(
@@ -38,7 +38,7 @@ def train_job(
     """Train to the end from wherever `folder` says the job stands. `network` is left as it was."""
 
     def attempt() -> Progress:
-        progress = processes.on_main(lambda: Progress.load(folder))
+        progress = distributed.on_main(lambda: Progress.load(folder))
         if not progress.finished:
             with trainer_for(
                 network, tokenizer, job.after(len(progress.log)), reference, budget, start
@@ -48,7 +48,7 @@ def train_job(
                 trainer.train()
         return progress
 
-    if processes.count() == 1:
+    if distributed.count() == 1:
         return budget.fit(attempt)
     try:
         return attempt()
@@ -101,7 +101,7 @@ def _arguments(job: Job, network: PreTrainedModel, output_dir: str) -> SFTConfig
         "output_dir": output_dir,
         "seed": job.seed,
         "max_steps": train.max_steps,
-        "per_device_train_batch_size": train.batch_size // train.accumulation_steps // processes.count(),
+        "per_device_train_batch_size": train.batch_size // train.accumulation_steps // distributed.count(),
         "gradient_accumulation_steps": train.accumulation_steps,
         "learning_rate": train.learning_rate,
         "warmup_steps": train.warmup_steps,

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.contenders import slug
 from alignment_lab.eval.summary import Row
 from alignment_lab.hashing import digest
-from alignment_lab.questions.protocol import Setting
 from alignment_lab.report.calibration_table import cases, title
 from alignment_lab.report.figures.charts import (
     FURTHER_COLOURS,
@@ -31,7 +31,7 @@ def calibration_charts(rows: Sequence[Row]) -> Iterator[Chart]:
         task = slug(first["task"]) + (
             "" if slug(first["task"]) == first["task"] else digest(first["task"])[:6]
         )
-        name = f"{task}-{Setting.of(first)}"
+        name = f"{task}-{PromptConfig.of(first)}"
         caption = "Bars are for the first draw of examples. All figures are renormalised over the letters."
         yield Chart(name, title(case), caption, _methods(case), task_key(first), headline=True)
         diagrams = [

@@ -1,0 +1,240 @@
+"""A study as checked data. docs/recipes.md describes each key."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from alignment_lab import bundled
+from alignment_lab.config.prompt import Format, PromptConfig, Style, prompt_grid
+from alignment_lab.config.schema import Config, Several
+from alignment_lab.errors import suggestion
+
+PAPER_SCHEMES = ["sft-format", "sft-choice", "sft-mixed", "dpo-format", "dpo-choice", "dpo-mixed"]
+MAX_ROWS = 5_000_000
+
+Objective = Literal["sft", "dpo"]
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+"""Of something shipped or on the hub, or else a path."""
+HomePath = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+def _distinct(items: list[Any]) -> list[Any]:
+    repeated = [item for index, item in enumerate(items) if item in items[:index]]
+    if repeated:
+        raise ValueError(f"{repeated[0]} is listed twice. List it once.")
+    return items
+
+
+Distinct = AfterValidator(_distinct)
+NotEmpty = Field(min_length=1)
+
+
+class ModelConfig(Config):
+    name: Name = ""
+    revision: str | None = None
+    device: Literal["auto", "cuda", "split", "mps", "cpu"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "nf4"] = "auto"
+    max_length: PositiveInt | None = None
+    token_budget: PositiveInt = 2048
+    trust_remote_code: bool = False
+
+
+class Stage(Config):
+    """One model of a recipe that compares several."""
+
+    name: Name
+    revision: str | None = None
+    adapter: HomePath | None = None
+    styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        if value is None:
+            raise ValueError("this model is not on the hub. Set the key to the folder that holds it.")
+        return {"name": value} if isinstance(value, str | Path) else value
+
+
+class DataConfig(Config):
+    task: Name = "word_picking"
+    questions: PositiveInt = 1024
+    test_questions: NonNegativeInt = 500
+    options: Annotated[int, Field(ge=2, le=26)] = 4
+    distractors: Literal["random", "lookalike"] = "random"
+    spell_out: bool = False
+    counterbalance: bool | None = None
+    """By default only for word picking: rotating an option such as "Both A and B" would falsify it."""
+    words: Path | None = None
+    templates: Path | None = None
+
+    @property
+    def rotations(self) -> int:
+        """Training rows made of one question."""
+        wanted = self.task == "word_picking" if self.counterbalance is None else self.counterbalance
+        return self.options if wanted else 1
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        if max(self.questions * self.rotations, self.test_questions) > MAX_ROWS:
+            raise ValueError(f"that is more than the limit of {MAX_ROWS:,} rows. Ask for fewer questions.")
+        return self
+
+
+class AdapterConfig(Config):
+    r: PositiveInt = 8
+    lora_alpha: PositiveInt = 16
+    target_modules: Annotated[Several[str], NotEmpty] = ["all-linear"]
+
+
+class ObjectiveConfig(Config):
+    """What one objective may set differently from `train`."""
+
+    max_steps: PositiveInt | None = None
+    stop_loss: NonNegativeFloat | None = None
+    learning_rate: PositiveFloat | None = None
+    warmup_steps: NonNegativeInt | None = None
+    weight_decay: NonNegativeFloat | None = None
+    max_grad_norm: NonNegativeFloat | None = None
+
+
+class DpoTrainConfig(ObjectiveConfig):
+    beta: PositiveFloat = 0.1
+
+
+class TrainConfig(Config):
+    max_steps: PositiveInt = 32
+    stop_loss: NonNegativeFloat = 0.0
+    learning_rate: PositiveFloat = 1e-4
+    warmup_steps: NonNegativeInt = 2
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 1.0
+    batch_size: PositiveInt = 8
+    accumulation_steps: PositiveInt = 1
+    checkpoints: Several[PositiveInt] | None = None
+    sft: ObjectiveConfig = ObjectiveConfig()
+    dpo: DpoTrainConfig = DpoTrainConfig()
+
+    def of(self, objective: Objective) -> Self:
+        """These settings with the objective's own in their place."""
+        own = getattr(self, objective).model_dump(exclude_none=True, exclude={"beta"})
+        return self.model_copy(update=own)
+
+    def saves_at(self, step: int) -> bool:
+        """Powers of two by default, since most of the change happens in the first steps."""
+        return step.bit_count() == 1 if self.checkpoints is None else step in self.checkpoints
+
+    @model_validator(mode="after")
+    def _whole_micro_batches(self) -> Self:
+        if self.batch_size % self.accumulation_steps:
+            raise ValueError(
+                f"batch_size={self.batch_size} does not split into accumulation_steps="
+                f"{self.accumulation_steps} equal parts. Change one of them."
+            )
+        return self
+
+
+class EvalConfig(Config):
+    tasks: Annotated[Several[Name], NotEmpty, Distinct] = ["word_picking", "general_knowledge"]
+    data: Path | dict[str, Path] = {}
+    subjects: dict[str, Annotated[Several[str], Distinct]] = {}
+    limit: PositiveInt | None = None
+    checkpoint_limit: NonNegativeInt | None = None
+    base_shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0, 5]
+    final_shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0]
+    formats: Annotated[Several[Format], NotEmpty, Distinct] = ["paren"]
+    styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
+    draws: PositiveInt = 1
+    demonstrations: Annotated[Several[Literal["own", "word_picking"]], NotEmpty, Distinct] = ["own"]
+    seed: Seed = 0
+
+    def data_for(self, task: str) -> Path | None:
+        """`data` is one folder for all tasks, or a folder for each of some."""
+        return self.data.get(Path(task).stem) if isinstance(self.data, dict) else self.data
+
+    @model_validator(mode="after")
+    def _keys_name_tasks(self) -> Self:
+        known = {*bundled.names(bundled.TASKS), *(Path(task).stem for task in self.tasks)}
+        for key, by_task in (("data", self.data), ("subjects", self.subjects)):
+            for name in by_task.keys() - known if isinstance(by_task, dict) else ():
+                raise ValueError(f"{key}.{name} names no task. {suggestion(name, known)}")
+        return self
+
+
+class WandbConfig(Config):
+    mode: Literal["offline", "online", "disabled"] | None = None
+    project: str | None = None
+    entity: str | None = None
+    adapters: bool = False
+    questions: bool = False
+
+
+class Recipe(Config):
+    model: ModelConfig = ModelConfig()
+    models: dict[str, dict[str, Stage]] = {}
+    schemes: Annotated[Several[Name], Distinct] = PAPER_SCHEMES
+    seeds: Annotated[Several[Seed], NotEmpty, Distinct] = [0]
+    style: Style = "plain"
+    data: DataConfig = DataConfig()
+    lora: AdapterConfig = AdapterConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    wandb: WandbConfig = WandbConfig()
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if bool(self.model.name) == bool(self.models):
+            raise ValueError("set either model.name, to train one model, or models, to compare several.")
+        if self.models and self.schemes:
+            raise ValueError("a recipe that lists models only evaluates them. Set 'schemes: []'.")
+        if self.schemes and self.train.batch_size % self.data.rotations:
+            raise ValueError(
+                f"train.batch_size={self.train.batch_size} would split the {self.data.options} rotations of "
+                f"a question. Make it a multiple of {self.data.options}, or set data.counterbalance=false."
+            )
+        return self
+
+    @property
+    def eval_styles(self) -> list[Style]:
+        return self.eval.styles or [self.style]
+
+    def base_settings(self) -> list[PromptConfig]:
+        """All that anything is scored in. The base model gets every setting that a checkpoint gets."""
+        wanted = self.eval
+        shots = set(wanted.base_shots)
+        if self.schemes:
+            shots |= {*wanted.final_shots, *([] if wanted.checkpoint_limit == 0 else [0])}
+        lists = [
+            stage.styles or self.eval_styles for family in self.models.values() for stage in family.values()
+        ]
+        styles = list(dict.fromkeys(chain(*lists))) or self.eval_styles
+        return prompt_grid(sorted(shots), wanted.formats, styles, wanted.demonstrations, wanted.draws)
+
+    def training_keys(self) -> dict[str, Any]:
+        """The dotted keys that decide what an adapter learns, apart from the model."""
+        content = self.model_dump(mode="json", include={"style", "data", "lora", "train"})
+        return {
+            key: value
+            for key, value in flattened(content)
+            if key not in ("data.test_questions", "train.accumulation_steps")
+        }
+
+
+def flattened(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in content.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,55 @@
+"""Estimates of the memory that a model needs, from its shapes alone."""
+
+from copy import deepcopy
+
+import psutil
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from alignment_lab.config.recipe import AdapterConfig
+from alignment_lab.models.adapters import new_adapter
+from alignment_lab.models.loading import Model
+
+_RUNTIME_BYTES = 1e9  # the libraries themselves, or a GPU's context and workspace
+
+
+class MemoryEstimate:
+    def __init__(self, model: Model) -> None:
+        self._skeleton = skeleton = model.skeleton()
+        self._budget, self._item = model.budget.tokens, model.precision.dtype.itemsize
+        head, config = skeleton.get_output_embeddings(), model.config.get_text_config()
+        linear = [
+            m.weight for m in skeleton.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head
+        ]
+        in_linear = sum(weight.numel() for weight in linear)
+        self.weights = (
+            in_linear * model.precision.linear_bytes + (skeleton.num_parameters() - in_linear) * self._item
+        )
+        self._fixed = _RUNTIME_BYTES + self.weights + (4 * head.weight.numel() if self._item < 4 else 0)
+        # Backward keeps each linear layer's input, again in fp32 for LoRA, and about all its output.
+        self._per_trained_token = sum(w.shape[1] * (self._item + 4) + w.shape[0] * self._item for w in linear)
+        heads = getattr(config, "num_attention_heads", 1)
+        shared = getattr(config, "num_key_value_heads", None) or heads
+        self._per_cached_token = (
+            2 * config.num_hidden_layers * config.hidden_size * shared / heads * self._item
+        )
+        self._per_passing_token = self._per_trained_token / config.num_hidden_layers
+
+    def adapter_bytes(self, lora: AdapterConfig) -> int:
+        with new_adapter(deepcopy(self._skeleton), lora) as adapted:
+            return 4 * adapted.get_nb_trainable_parameters()[0]
+
+    def scoring(self, longest_prompt: int) -> float:
+        cached = (longest_prompt + self._budget) * self._per_cached_token
+        return self._fixed + cached + self._budget * self._per_passing_token
+
+    def training(self, tokens: int, adapter_bytes: int) -> float:
+        """The adapter counts four times: weights, gradients and Adam's two moments."""
+        return self._fixed + 4 * adapter_bytes + min(tokens, self._budget) * self._per_trained_token
+
+
+def device_memory(device: str) -> int:
+    if device not in ("cuda", "split"):
+        return psutil.virtual_memory().total
+    count = torch.cuda.device_count() if device == "split" else 1
+    return sum(torch.cuda.get_device_properties(index).total_memory for index in range(count))

@@ -1,0 +1,103 @@
+"""A task in one setting, rendered and encoded once for the base model and all its checkpoints."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.errors import LabError
+from alignment_lab.hashing import digest
+from alignment_lab.questions.eval_sets import EvalSet
+from alignment_lab.questions.prompts import conversation, render, response
+from alignment_lab.questions.question import Question
+from alignment_lab.questions.tokens import AnswerTokens, answer_tokens, encode
+
+_ENCODE_BATCH = 512
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedQuestion:
+    question: Question
+    prompt: str
+    ids: NDArray[np.int32]
+    shots: int
+    """The demonstrations that fitted."""
+
+
+@dataclass(frozen=True)
+class EncodedEvalSet:
+    task: str
+    partial: str
+    setting: PromptConfig
+    items: tuple[EncodedQuestion, ...]
+    skipped: tuple[str, ...]
+    """The ids of questions that are too long even with no demonstration."""
+    answers: AnswerTokens
+
+    def only(self, ids: Collection[str]) -> "EncodedEvalSet":
+        items = tuple(item for item in self.items if item.question.id in ids)
+        return replace(self, items=items, skipped=tuple(name for name in self.skipped if name in ids))
+
+    def parts(self, size: int) -> list["EncodedEvalSet"]:
+        """Pieces that can be scored apart. A subject stays together, since its prompts share a prefix."""
+        items = sorted(self.items, key=lambda item: item.question.subject)
+        return [replace(self, items=tuple(items[at : at + size])) for at in range(0, len(items), size)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        questions = [item.question for item in self.items]
+        return digest(
+            [self.task, self.partial, astuple(self.setting), self.skipped, astuple(self.answers)],
+            [[q.id, q.text, q.options, q.answer, q.subject] for q in questions],
+            *(item.ids.tobytes() for item in self.items),
+        )
+
+
+def encode_eval_set(assignment: EvalSet, tokenizer: Any, max_length: int) -> EncodedEvalSet:
+    """Where a prompt is too long, its last demonstrations are dropped whole. Nothing is ever cut."""
+    task, setting, shown = assignment.task, assignment.setting, assignment.shown_before
+    answers = answer_tokens(tokenizer, setting.format, setting.style)
+    items: dict[str, EncodedQuestion] = {}
+    waiting = list(task.questions)
+    for shots in range(setting.shots, -1, -1):
+        for start in range(0, len(waiting), _ENCODE_BATCH):
+            batch = waiting[start : start + _ENCODE_BATCH]
+            turns = [conversation(q, shown(q)[:shots], setting.format, task.topic) for q in batch]
+            texts = [render(turn, setting.style, tokenizer) for turn in turns]
+            for question, text, ids in zip(
+                batch, texts, _prompt_ids(texts, setting, answers, tokenizer), strict=True
+            ):
+                if len(ids) + max(map(len, answers.paths[: len(question.options)])) - 1 <= max_length:
+                    items[question.id] = EncodedQuestion(
+                        question, text.rstrip(" "), ids, min(shots, len(shown(question)))
+                    )
+        waiting = [question for question in waiting if question.id not in items]
+    if not items:
+        raise LabError(
+            f"No question of {task.name} fits in {max_length} tokens. Raise the maximum length, "
+            "or use a model with a longer context."
+        )
+    fitted = tuple(items[question.id] for question in task.questions if question.id in items)
+    return EncodedEvalSet(
+        task.name, task.partial, setting, fitted, tuple(question.id for question in waiting), answers
+    )
+
+
+def _prompt_ids(
+    texts: Sequence[str], setting: PromptConfig, answers: AnswerTokens, tokenizer: Any
+) -> list[NDArray[np.int32]]:
+    """Encode each prompt with an answer after it, as it would be in running text, and cut the answer off."""
+    answered = [text + response(0, setting.format) for text in texts]
+    encoded = encode(tokenizer, answered, setting.style)["input_ids"]
+    size = len(answers.ending)
+    for text, ids in zip(answered, encoded, strict=True):
+        if tuple(ids[-size:]) != answers.ending:
+            raise LabError(
+                f"The tokenizer of {tokenizer.name_or_path} spells the answer differently after the prompt "
+                f"that ends {text[-80:]!r}, so its letters cannot be read. Use the other style."
+            )
+    return [np.array(ids[: 1 - size], dtype=np.int32) for ids in encoded]

@@ -1,0 +1,224 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from parts import plain_logprobs, tiny_network
+from peft import LoraConfig, get_peft_model
+
+from alignment_lab.models.fast import linear, llama
+from alignment_lab.models.fast.architectures import SHARING_FAMILIES, sharing_length
+from alignment_lab.models.fast.forward import next_token_logits
+from alignment_lab.models.fast.prefix_tree import PrefixTree
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+NO_HEADS = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "max_position_embeddings"], ...)
+OPTIONS = {
+    "cohere": {"logit_scale": 0.3},
+    "gemma": {"head_dim": 8},
+    "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
+    "gemma3_text": {"head_dim": 8},
+    "granite": {"logits_scaling": 4.0},
+    "mixtral": {"num_local_experts": 4},
+    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 16},
+    "qwen3": {"head_dim": 8},
+    "qwen3_moe": EXPERTS,
+}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4.0] * 4,
+    "original_max_position_embeddings": 16,
+}
+NOT_ALWAYS_SHARED = {
+    "sliding window": ("mistral", {"sliding_window": 16}),
+    "alternating window": ("gemma2", {**OPTIONS["gemma2"], "sliding_window": 16}),
+    "length-dependent RoPE": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16}),
+    "recurrent": ("mamba", {**NO_HEADS, "state_size": 4, "intermediate_size": ...}),
+    "hybrid": (
+        "jamba",
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    ),
+    "convolutional hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "ALiBi": ("bloom", {"max_position_embeddings": ...}),
+    "positions from the mask": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2}),
+}
+
+
+def branching_contexts():
+    """Nested shared prefixes, a repeat, contexts inside others, and two roots; 1 to 32 tokens long."""
+    rng = np.random.default_rng(0)
+    contexts = [rng.integers(2, 600, 20), rng.integers(2, 600, 1)]
+    for _ in range(14):
+        parent = contexts[rng.integers(len(contexts))]
+        contexts.append(
+            np.concatenate([parent[: rng.integers(1, 25)], rng.integers(2, 600, rng.integers(9))])
+        )
+    return [*contexts, contexts[0], contexts[0][:7]]
+
+
+def ours(network, contexts, row_tokens=512):
+    found = {}
+    for indices, logits in next_token_logits(network, contexts, row_tokens):
+        assert found.keys().isdisjoint(indices.tolist())
+        found |= dict(zip(indices.tolist(), logits, strict=True))
+    return torch.stack([found[index] for index in range(len(contexts))])
+
+
+def assert_equals_plain(network, row_tokens):
+    contexts = branching_contexts()
+    expected = torch.stack([plain_logprobs(network, context)[-1] for context in contexts])
+    for size in row_tokens:
+        with torch.no_grad():
+            actual = ours(network, contexts, size).double().log_softmax(-1)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", sorted(SHARING_FAMILIES))
+def test_every_family_that_shares_prefixes_equals_its_plain_forward(family):
+    network = tiny_network(family, **OPTIONS.get(family, {}))
+    assert sharing_length(network) > 32
+    assert_equals_plain(network, row_tokens=[7, 512])
+
+
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 16,
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "num_key_value_heads": 4,
+            "head_dim": 16,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "hidden_act": "gelu",
+        },
+        {
+            "num_key_value_heads": 1,
+            "rope_parameters": LLAMA_3_ROPE | {"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+        },
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}},
+    ],
+)
+def test_llamas_direct_path_equals_its_plain_forward_in_every_shape(options, monkeypatch):
+    monkeypatch.setitem(llama._BLOCK, "cpu", 5)
+    network = tiny_network(**options)
+    assert llama.applies(network)
+    assert_equals_plain(network, row_tokens=[1, 16, 512])
+
+
+def test_a_hook_on_one_of_llamas_layers_is_not_passed_over():
+    network = tiny_network()
+    network.model.layers[0].mlp.register_forward_hook(lambda *call: -call[2])
+    assert_equals_plain(network, row_tokens=[7, 512])
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_eager_attention_obeys_the_tree_mask(family):
+    assert_equals_plain(tiny_network(family, attention="eager"), row_tokens=[1, 512])
+
+
+@pytest.mark.parametrize("kind", NOT_ALWAYS_SHARED)
+def test_models_that_cannot_share_still_equal_their_plain_forward(kind):
+    family, options = NOT_ALWAYS_SHARED[kind]
+    network = tiny_network(family, **options)
+    assert sharing_length(network) < max(map(len, branching_contexts()))
+    assert_equals_plain(network, row_tokens=[7, 512])
+
+
+def test_a_row_may_be_longer_than_the_table_of_absolute_positions():
+    assert_equals_plain(tiny_network("gpt2", max_position_embeddings=33), row_tokens=[40, 512])
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_each_distinct_token_goes_through_the_model_once(family):
+    network, contexts, seen = tiny_network(family), branching_contexts(), []
+    network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    ours(network, contexts, row_tokens=9)
+    assert sum(seen) == len({tuple(context[: n + 1]) for context in contexts for n in range(len(context))})
+    assert max(seen) <= 9
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("row_tokens", [6, 512])
+def test_gradients_equal_the_plain_forward_also_across_rows(row_tokens, family):
+    network, contexts = tiny_network(family), branching_contexts()
+    weights = list(network.parameters())
+    plain = sum(network(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
+    shared = ours(network, contexts, row_tokens).log_softmax(-1)[:, 5].sum()
+    torch.testing.assert_close(
+        torch.autograd.grad(shared, weights), torch.autograd.grad(plain, weights), atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_head_of_a_half_precision_model_runs_in_fp32(family):
+    network, states = tiny_network(family).bfloat16(), []
+    network.lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].reshape(-1, 32)[-1]))
+    with torch.no_grad():
+        logits = ours(network, [np.arange(2, 12)])[0]
+    torch.testing.assert_close(logits, network.lm_head.weight.float() @ states[0].float(), atol=1e-5, rtol=0)
+    assert len(logits.unique()) > len(logits.bfloat16().unique())
+    assert network.lm_head.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_adapter_in_half_precision_errs_no_more_than_pefts_own_forward(dtype):
+    network, contexts = tiny_network().to(dtype), branching_contexts()
+    get_peft_model(network, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    with torch.no_grad():
+        shared = ours(network, contexts, row_tokens=16).double().log_softmax(-1)
+    plain, exact = (
+        torch.stack([plain_logprobs(each, context)[-1] for context in contexts])
+        for each in (network, copy.deepcopy(network).float())
+    )
+    assert (shared - exact).norm() < 1.5 * (plain - exact).norm()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch lacks oneDNN")
+@pytest.mark.parametrize(("family", "options"), [("llama", {"mlp_bias": True}), ("qwen2", {})])
+def test_frozen_layers_give_the_same_scores_and_gradients_through_onednn(family, options, monkeypatch):
+    monkeypatch.setattr(linear, "_AVX512", True)
+    network, contexts = tiny_network(family, **options).requires_grad_(False), branching_contexts()
+    for name, weight in network.named_parameters():
+        if name.endswith("bias"):
+            weight.normal_()
+    trained = [network.get_input_embeddings().weight, network.model.layers[0].mlp.up_proj.weight]
+    trained = [each.requires_grad_() for each in trained]
+    plain = sum(network(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
+    with torch.profiler.profile() as profile:
+        shared = ours(network, contexts, row_tokens=9).log_softmax(-1)[:, 5].sum()
+    assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+    torch.testing.assert_close(
+        *([each, *torch.autograd.grad(each, trained)] for each in (shared, plain)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_model_whose_head_is_offloaded_by_a_device_map_equals_its_plain_forward(tmp_path):
+    from accelerate import dispatch_model
+
+    placement = {"model": "cpu", "lm_head": "disk"}
+    assert_equals_plain(dispatch_model(tiny_network(), placement, offload_dir=tmp_path), row_tokens=[7])
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=7), min_size=1, max_size=10),
+    st.integers(1, 12),
+)
+def test_the_node_at_which_a_context_ends_sees_exactly_that_context(contexts, row_tokens):
+    seen, found = np.empty((0, 2), dtype=int), {}
+    for row in PrefixTree([np.array(context) for context in contexts]).rows(row_tokens):
+        seen = np.concatenate([seen, np.stack([row.positions, row.tokens], axis=1)])
+        for index, column in zip(row.contexts, row.columns, strict=True):
+            found[index] = [tuple(node) for node in seen[row.visible[column]]]
+        seen = seen[row.kept]
+    assert found == {index: list(enumerate(context)) for index, context in enumerate(contexts)}

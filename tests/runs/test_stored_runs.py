@@ -1,0 +1,56 @@
+"""What earlier releases stored has to open. Never regenerate tests/stored/: add a folder for a new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import alignment_lab as lab
+from alignment_lab.runs import Run
+
+
+@pytest.fixture(params=sorted(path.name for path in (Path(__file__).parents[1] / "stored").iterdir()))
+def stored(request, tmp_path, monkeypatch):
+    """A random tiny model, a study of it with a calibration, and a file of questions."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored" / request.param, tmp_path / "stored"))
+
+
+def figures(rows):
+    return [row[key] for row in rows for key in ("n", "accuracy", "confidence", "ece", "format_prob")]
+
+
+def rows_in(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def test_a_stored_study_goes_on_without_computing_anything_again(stored, monkeypatch):
+    monkeypatch.setattr("alignment_lab.models.loading.Model.network", None)
+    expected = rows_in("study")
+    assert figures(row for entry in Run("study").entries() for row in entry.rows) == figures(expected)
+    assert figures(lab.study("study/recipe.yaml", out="study").rows) == pytest.approx(figures(expected))
+
+
+def test_a_stored_adapter_scores_as_it_did(stored):
+    expected = rows_in("study")[-1]
+    adapter = "study/adapters/dpo-choice/seed-0/step-0002"
+    rows = lab.evaluate("model", "word_picking", adapter=adapter, limit=expected["n"], device="cpu").rows
+    assert figures(rows) == pytest.approx(figures([expected]), rel=1e-4)
+
+
+def test_a_stored_calibration_is_refitted_and_its_calibrators_predict(stored):
+    folder = Path("study/calibration/dpo-choice")
+    expected = rows_in(folder)
+    for row in expected:
+        options = {"adapter": "study/adapters/dpo-choice/seed-0/step-0002", "device": "cpu"}
+        answers = lab.predict("model", folder / row["calibrator"], "questions.jsonl", **options)
+        mean = sum(each["confidence"] for each in answers) / len(answers)
+        assert mean == pytest.approx(row["confidence_normalized"], abs=1e-4)
+    assert figures(lab.refit(folder).rows) == pytest.approx(figures(expected))
+
+
+def test_a_run_of_a_later_format_is_refused(stored):
+    manifest = Path("study/run.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(lab.LabError, match="later alignment-lab"):
+        Run("study")

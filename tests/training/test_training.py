@@ -1,0 +1,256 @@
+import copy
+import json
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import load_dataset
+from parts import plain_logprobs, tiny_network
+from peft import LoraConfig
+from safetensors.torch import load_file
+from stock_trl import STOCK, first_batch_gradients, stock_trainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+import alignment_lab as lab
+from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
+from alignment_lab.config.sweeps import load_variants
+from alignment_lab.data_gen.schemes import load_schemes
+from alignment_lab.data_gen.sources import TrainingSource
+from alignment_lab.models.budget import TokenBudget
+from alignment_lab.models.loading import Model
+from alignment_lab.training.plan import plan_jobs
+from alignment_lab.training.reference import Reference
+from alignment_lab.training.trainers import train_job, trainer_for
+
+FAST = ["train.max_steps=3", "train.stop_loss=0", "train.learning_rate=0.01", "train.warmup_steps=0"]
+
+
+def jobs_of(tokenizer, names, overrides=()):
+    (variant,) = load_variants("quickstart", [*FAST, "data.questions=8", *overrides])
+    groups = TrainingSource(variant.recipe).groups(0)
+    jobs = plan_jobs(variant, load_schemes([str(name) for name in names]), 0, groups, tokenizer, 2048)
+    return jobs, Reference([job.rows for job in jobs if job.scheme.objective == "dpo"])
+
+
+def loss_and_gradients(trainer):
+    loss, gradients = first_batch_gradients(trainer)
+    return loss, gradients, {name: values[0] for name, values in trainer._metrics["train"].items()}
+
+
+def assert_matches_stock(name, network, tokenizer, budget=2048):
+    (job,), reference = jobs_of(tokenizer, [name])
+    with stock_trainer(copy.deepcopy(network), tokenizer, job) as trainer:
+        stock = loss_and_gradients(trainer)
+    with trainer_for(network, tokenizer, job, reference, TokenBudget(budget)) as trainer:
+        loss, gradients, logged = loss_and_gradients(trainer)
+    assert loss == pytest.approx(stock[0], abs=1e-5, rel=1e-5)
+    largest = max(gradient.abs().max().item() for gradient in stock[1].values())
+    assert largest > 1e-6
+    torch.testing.assert_close(gradients, stock[1], atol=1e-4 * largest, rtol=0)
+    assert logged == pytest.approx(stock[2], abs=1e-4)
+
+
+def trained(network, tokenizer, job, reference, parent):
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    reached = train_job(network, tokenizer, job, reference, TokenBudget(), folder, lambda _: None)
+    return (
+        load_file(folder / f"step-{reached.steps[-1]:04d}/adapter_model.safetensors"),
+        reached.steps,
+        reached.log,
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"], ids=["direct path", "the path of GPUs"])
+@pytest.mark.parametrize("name", PAPER_SCHEMES)
+def test_loss_gradients_and_metrics_equal_stock_trl(name, family, byte_level):
+    assert_matches_stock(name, tiny_network(family), byte_level)
+
+
+@pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
+def test_a_model_on_plain_rows_equals_stock_trl_too(name, byte_level):
+    assert_matches_stock(name, tiny_network("mistral", sliding_window=16), byte_level)
+
+
+@pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
+def test_a_batch_over_the_token_budget_equals_stock_trl_too(name, byte_level):
+    assert_matches_stock(name, tiny_network(), byte_level, budget=40)
+
+
+@pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
+def test_qlora_after_scoring_equals_stock_trl(name, tiny_model, byte_level, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    network = Model(ModelConfig(name=str(tiny_model), precision="nf4", device="cpu")).network
+    packed = network.model.layers[0].mlp.up_proj.weight
+    before = packed.data.clone()
+    plain_logprobs(network, [5, 6, 7])
+    assert (packed.quant_type, packed.dtype) == ("nf4", torch.uint8)
+    assert torch.equal(packed.data, before)
+    assert_matches_stock(name, network, byte_level)
+
+
+@pytest.mark.parametrize("budget", [2048, 40])
+@pytest.mark.parametrize("name", ["sft-format", "dpo-format"])
+def test_an_anchor_adds_the_kl_of_a_plain_forward_to_stock_trls_loss(name, budget, byte_level):
+    (job,), reference = jobs_of(byte_level, [f"{name}-anchored"])
+    job = replace(job, scheme=job.scheme.model_copy(update={"anchor": 0.7}))
+    base = tiny_network()
+    with stock_trainer(tiny_network(), byte_level, job) as stock:
+        loss, gradients, _ = loss_and_gradients(stock)
+        for row in job.rows[:8]:
+            ids = torch.tensor([row["prompt_ids"] + byte_level.encode(" (")])
+            held, tuned = (
+                model(input_ids=ids).logits[0, -1].log_softmax(-1) for model in (base, stock.model)
+            )
+            kl = 0.7 / 8 * torch.nn.functional.kl_div(tuned, held.detach(), log_target=True, reduction="sum")
+            kl.backward()
+            loss += kl.item()
+    with trainer_for(base, byte_level, job, reference, TokenBudget(budget)) as trainer:
+        ours = loss_and_gradients(trainer)
+    assert ours[2]["anchor_kl"] > 0.01
+    assert ours[0] == pytest.approx(loss, rel=1e-4)
+    torch.testing.assert_close(ours[1], gradients, atol=1e-4, rtol=1e-3)
+
+
+PAIR = "objective: dpo\nchosen: {format: direct, letter: right}\nrejected: {format: wordy, letter: wrong}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PAIR + "loss: {loss_type: [ipo, sft], loss_weights: [1, 0.5], beta: 0.2}",
+        PAIR + "loss: {loss_type: robust, label_smoothing: 0.1, ld_alpha: 0.5}",
+        "objective: sft\nresponse: {format: wordy, letter: right}\nspans: [lead, letter]\n"
+        "loss: {loss_type: dft}",
+    ],
+)
+def test_a_seventh_scheme_with_trl_loss_options_equals_stock_trl(text, byte_level, tmp_path):
+    (tmp_path / "seventh.yaml").write_text(text)
+    assert_matches_stock(tmp_path / "seventh.yaml", tiny_network(), byte_level)
+
+
+@pytest.mark.parametrize("name", ["sft-choice", "dpo-mixed"])
+def test_whole_training_follows_stock_trl_step_by_step(name, byte_level, tmp_path):
+    (job,), reference = jobs_of(byte_level, [name])
+    with stock_trainer(tiny_network(), byte_level, job) as stock:
+        stock.train()
+    *_, logs = trained(tiny_network(), byte_level, job, reference, tmp_path)
+    for key in ("loss", "grad_norm"):
+        expected = [entry[key] for entry in stock.state.log_history[:3]]
+        assert [entry[key] for entry in logs] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["sft-mixed", "dpo-choice", "sft-format-anchored", "dpo-format-anchored"])
+def test_accumulation_does_not_change_the_gradient(name, byte_level, tmp_path):
+    figures = []
+    for parts in (1, 4):
+        (job,), reference = jobs_of(byte_level, [name], [f"train.accumulation_steps={parts}"])
+        *_, logs = trained(tiny_network(), byte_level, job, reference, tmp_path)
+        figures.append([entry[key] for entry in logs for key in ("loss", "grad_norm")])
+    assert figures[0] == pytest.approx(figures[1], rel=1e-3)
+
+
+def test_the_first_dpo_loss_is_ln_2_even_for_a_model_with_dropout(byte_level, tmp_path):
+    (job,), _ = jobs_of(byte_level, ["dpo-choice"])
+    for network in (tiny_network("gpt2"), tiny_network(attention_dropout=0.5)):
+        *_, logs = trained(network, byte_level, job, Reference([job.rows]), tmp_path)
+        assert logs[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_the_reference_is_computed_once_for_all_variants_and_only_as_far_as_training_goes(
+    byte_level, tmp_path
+):
+    jobs, reference = jobs_of(
+        byte_level, PAPER_SCHEMES[3:], ["train.max_steps=200", "data.questions=400", "train.stop_loss=9"]
+    )
+    network, without_gradient = tiny_network(), []
+    network.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: without_gradient.append(0 if torch.is_grad_enabled() else inputs[0].numel())
+    )
+    totals = []
+    for job in jobs:
+        trained(network, byte_level, job, reference, tmp_path)
+        totals.append(sum(without_gradient))
+    assert 0 < totals[0] == totals[2] < 40 * len(jobs[0].rows[0]["prompt_ids"])
+
+
+def test_the_order_of_schemes_changes_nothing_and_the_base_is_left_as_it_was(byte_level, tmp_path):
+    network = tiny_network()
+    before = copy.deepcopy(network.state_dict())
+    adapters = []
+    for names in (["sft-choice", "dpo-format", "dpo-choice"], ["dpo-choice", "dpo-format", "sft-choice"]):
+        jobs, reference = jobs_of(byte_level, names)
+        adapters.append(
+            {job.contender.scheme: trained(network, byte_level, job, reference, tmp_path)[0] for job in jobs}
+        )
+    torch.testing.assert_close(adapters[0], adapters[1], atol=0, rtol=0)
+    torch.testing.assert_close(network.state_dict(), before, atol=0, rtol=0)
+    assert "forward" not in vars(network)
+    assert not network.training
+
+
+def test_checkpoints_are_densest_at_the_start_and_the_first_step_already_learns(byte_level, tmp_path):
+    (job,), reference = jobs_of(byte_level, ["sft-format"], ["train.max_steps=11", "train.warmup_steps=4"])
+    _, steps, logs = trained(tiny_network(), byte_level, job, reference, tmp_path)
+    assert steps == [1, 2, 4, 8, 11]
+    assert [entry["learning_rate"] for entry in logs[:5]] == pytest.approx(
+        [0.0025, 0.005, 0.0075, 0.01, 0.01]
+    )
+    first = load_file(next(tmp_path.glob("*/step-0001/adapter_model.safetensors")))
+    assert all(weight.any() for weight in first.values())
+
+
+def test_training_stops_at_the_first_step_whose_loss_is_met(byte_level, tmp_path):
+    (job,), reference = jobs_of(byte_level, ["sft-format"], ["train.max_steps=30", "train.sft.stop_loss=4"])
+    _, steps, logs = trained(tiny_network(), byte_level, job, reference, tmp_path)
+    assert 1 < steps[-1] == len(logs) < 30
+    assert logs[-1]["loss"] < 4 <= min(entry["loss"] for entry in logs[:-1])
+
+
+def test_a_nan_stops_the_run_and_saves_nothing(byte_level, tmp_path):
+    (job,), reference = jobs_of(byte_level, ["sft-format"])
+    network = tiny_network()
+    network.lm_head.weight.data[7] = torch.nan
+    with pytest.raises(lab.LabError, match="not finite at step 1"):
+        trained(network, byte_level, job, reference, tmp_path)
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_a_half_precision_model_trains(byte_level, tmp_path):
+    (job,), reference = jobs_of(byte_level, ["dpo-format"])
+    *_, logs = trained(tiny_network().bfloat16(), byte_level, job, reference, tmp_path)
+    assert logs[0]["loss"] == pytest.approx(math.log(2), abs=0.03)
+    assert logs[-1]["loss"] < 0.5
+
+
+def test_modules_that_the_model_lacks_are_named(byte_level, tmp_path):
+    (job,), reference = jobs_of(byte_level, ["sft-format"])
+    job = replace(job, lora=job.lora.model_copy(update={"target_modules": ["q_proj", "v_prj"]}))
+    with pytest.raises(lab.LabError, match="Did you mean 'v_proj'"):
+        trained(tiny_network(), byte_level, job, reference, tmp_path)
+
+
+@pytest.mark.parametrize("style", ["plain", "chat"])
+@pytest.mark.parametrize(
+    ("name", "trainer", "config"),
+    [("sft-mixed", SFTTrainer, SFTConfig), ("dpo-mixed", DPOTrainer, DPOConfig)],
+)
+def test_stock_trl_and_datasets_take_the_data_files_as_they_are(
+    name, trainer, config, style, byte_level, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setenv("CI", "true")  # TRL then sends no telemetry
+    (path,) = lab.generate_data(
+        "quickstart", [f"schemes={name}", f"style={style}", "data.questions=2"], out=tmp_path
+    )
+    rows = load_dataset("json", data_files=str(path), split="train", cache_dir=str(tmp_path))
+    assert rows[0] == json.loads(path.read_text().splitlines()[0])
+    arguments = config(tmp_path, max_steps=1, save_strategy="no", **STOCK)
+    parts = {
+        "train_dataset": rows,
+        "processing_class": byte_level,
+        "peft_config": LoraConfig(task_type="CAUSAL_LM"),
+    }
+    assert trainer(tiny_network(), args=arguments, **parts).train().training_loss > 0.1
