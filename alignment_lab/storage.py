@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from filelock import FileLock, Timeout
 from alignment_lab.errors import LabError
 
 _DRAFT = ".draft-"
+_LONGEST_LINE = 2**24
 
 
 @contextmanager
@@ -80,8 +82,52 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except OSError as error:
         raise LabError(f"{path}: {error.strerror}. Check the path.") from error
-    except ValueError as error:
-        raise LabError(f"{path} is not the JSON that was written there ({error}). Restore it.") from error
+    except (ValueError, RecursionError) as error:
+        raise LabError(f"{path} is damaged: it is not JSON ({error}). Restore it from a copy.") from error
+
+
+@contextmanager
+def stored_json(path: Path, newest_format: int | None = None) -> Iterator[Any]:
+    """Yield the content of one of our JSON files. If the block cannot make sense of it, it is damaged."""
+    content = read_json(path)
+    with damaged_if_failing(path):
+        if newest_format and content.get("format_version", 1) > newest_format:
+            raise LabError(f"{path} was written by a later alignment-lab. Upgrade to open it.")
+        yield content
+
+
+@contextmanager
+def damaged_if_failing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:160]
+        raise LabError(
+            f"{path} is damaged, or alignment-lab did not write it ({cause}). "
+            "Restore it from a copy, or use another run directory."
+        ) from error
+
+
+def require_ours(path: Path, first_line: bytes, what: str) -> Path:
+    """Check that writing at `path` loses nothing: the file is new, empty, or begins as our own do.
+
+    `first_line` is a regular expression.
+    """
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.readline(_LONGEST_LINE)
+        if not start or re.fullmatch(first_line, start.rstrip(b"\r\n")):
+            return path
+    if path.exists():
+        raise LabError(f"{path} exists, and holds something other than {what}. Move it, or name a new file.")
+    return path
+
+
+def move(source: Path, destination: Path) -> None:
+    """Move a file, if it is there."""
+    if source.is_file():
+        with _writing(destination):
+            source.replace(destination)
 
 
 @contextmanager

@@ -1,116 +1,91 @@
-"""Lining up stored predictions question by question, and finding out whether they may be compared."""
+"""Lining results up question by question, and finding out whether they may be compared."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import reduce
-from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
-from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.eval.metrics import Indices
-from alignment_lab.eval.paired import Scores
-from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.summary import Row
+from alignment_lab.eval.paired import Pair
+from alignment_lab.eval.pooling import Group
+from alignment_lab.eval.predictions import Hashes
+from alignment_lab.eval.results import Result
+from alignment_lab.eval.scores import Scores
+from alignment_lab.hashing import digest
+from alignment_lab.runs.fingerprint import Diff, Fingerprint
 
-Digests = NDArray[np.uint64]
 QUESTIONS = "questions, options or answers"
+FORCEABLE = {"prompts", "precision"}
+"""What may differ between two results that are paired by force."""
 
 
-@dataclass(frozen=True)
-class _Sheet:
-    """A file of predictions with digests in place of its text, sorted by the digest of the id."""
+def shared_ids(results: Iterable[Result]) -> Hashes:
+    """The hashed ids of the questions that all the results have, in order."""
 
-    ids: Digests
-    questions: Digests
-    prompts: Digests
-    places: Indices
-    """Where each lies in the file."""
-    scores: Scores
+    def common(ours: Hashes, theirs: Hashes) -> Hashes:
+        return ours if np.array_equal(ours, theirs) else ours[np.isin(ours, theirs)]
 
-    @classmethod
-    def load(cls, path: Path) -> "_Sheet":
-        stored = Predictions.load(path)
-        table, answers = stored.table, stored.answers
-        ids = _digests(table["id"])
-        order = np.argsort(ids)
-        options = _digests(pc.binary_join(table["options"], "\x1f"))
-        questions = np.column_stack([_digests(table["question"]), options, answers.astype(np.uint64)])
-        scores = Scores(stored.letter_logprobs, answers, stored.format_logprob).take(order)
-        return cls(ids[order], questions[order], _digests(table["prompt"])[order], order, scores)
-
-    def index(self, ids: Digests) -> Indices:
-        return np.searchsorted(self.ids, ids)
+    return reduce(common, (_column(result, "id") for result in results))
 
 
-class Shelf:
-    """The predictions behind result rows, each file read once. A row's `runs` say where its file lies."""
-
-    def __init__(self) -> None:
-        self._sheets: dict[Path, _Sheet] = {}
-        self._subsets: dict[tuple[Path, bytes], Scores] = {}
-
-    def shared(self, rows: Iterable[Row]) -> Digests:
-        """The ids that all of them hold."""
-        ids = (self._sheet(row).ids for row in rows)
-        return reduce(lambda ours, theirs: ours[np.isin(ours, theirs)], ids)
-
-    def scores(self, row: Row, ids: Digests | None = None) -> Scores:
-        sheet = self._sheet(row)
-        if ids is None or len(ids) == len(sheet.ids):
-            return sheet.scores
-        key = file_of(row), ids.tobytes()
-        if key not in self._subsets:
-            self._subsets[key] = sheet.scores.take(sheet.index(ids))
-        return self._subsets[key]
-
-    def texts(self, row: Row, ids: Digests) -> list[Row]:
-        """The stored records of these questions, in this order."""
-        sheet = self._sheet(row)
-        table = Predictions.load(file_of(row)).table
-        return [table.slice(place, 1).to_pylist()[0] for place in sheet.places[sheet.index(ids)]]
-
-    def mismatches(self, first: Row, second: Row) -> list[str]:
-        """What differs between them and should not. Prompts are meant to differ between settings."""
-        ids = self.shared([first, second])
-        ours, theirs = self._sheet(first), self._sheet(second)
-        here, there = ours.index(ids), theirs.index(ids)
-        found = []
-        if not len(ids) or not np.array_equal(ours.questions[here], theirs.questions[there]):
-            found.append(QUESTIONS)
-        elif (
-            PromptConfig.of(first) == PromptConfig.of(second)
-            and (ours.prompts[here] != theirs.prompts[there]).any()
-        ):
-            found.append("prompts")
-        if first["precision"] != second["precision"]:
-            found.append(f"precision ({first['precision']} and {second['precision']})")
-        return found
-
-    def _sheet(self, row: Row) -> _Sheet:
-        path = file_of(row)
-        if path not in self._sheets:
-            self._sheets[path] = _Sheet.load(path)
-        return self._sheets[path]
+def rows_of(result: Result, ids: Hashes) -> Indices:
+    """Where these questions lie in the result's hashed predictions."""
+    return np.searchsorted(_column(result, "id"), ids)
 
 
-def file_of(row: Row) -> Path:
-    return Path(row["runs"][0], row["predictions"])
+def scores_on(result: Result, ids: Hashes) -> Scores:
+    scores = result.predictions.scores
+    return scores if len(ids) == len(scores) else scores.take(rows_of(result, ids))
 
 
-def matched(before: Sequence[Row], after: Sequence[Row]) -> list[tuple[Row, Row]]:
-    """A draw of demonstrations goes with the same draw, and a zero-shot row with every draw."""
+def matched(before: Group, after: Group) -> list[tuple[Result, Result]]:
+    """Match each draw of demonstrations with the same draw, and each seed with the same seed.
+
+    A zero-shot result goes with every draw. If the two have different seeds, each goes with each.
+    """
     return [
         (one, other)
-        for other in after
-        for one in before
-        if one["draw"] == other["draw"] or not (one["shots"] and other["shots"])
+        for other in after.results
+        for one in before.results
+        if (one.prompt.draw == other.prompt.draw or not (one.prompt.shots and other.prompt.shots))
+        and (one.model.seed == other.model.seed or before.seeds != after.seeds)
     ]
 
 
-def _digests(column: pa.ChunkedArray) -> Digests:
-    return np.fromiter(map(xxh3_64_intdigest, column.cast(pa.large_binary()).to_pylist()), np.uint64)
+def pairs_of(before: Group, after: Group, ids: Hashes) -> list[Pair]:
+    """The matched scores on these questions, each labelled with the seed and the draw that it repeats."""
+    scores = {result: scores_on(result, ids) for result in (*before.results, *after.results)}
+    crossed = before.seeds != after.seeds
+    second_factors: dict[tuple[int, int | None], int] = {}
+    pairs = []
+    for one, other in matched(before, after):
+        # Where the baseline has seeds of its own, they add to the noise as draws do.
+        factor = max(one.prompt.draw, other.prompt.draw), one.model.seed if crossed else None
+        draw = second_factors.setdefault(factor, len(second_factors))
+        pairs.append(Pair(scores[one], scores[other], other.model.seed, draw))
+    return pairs
+
+
+def mismatch(before: Group, after: Group, ids: Hashes) -> Diff:
+    """What differs between two groups on these questions, and should not."""
+    pairs = matched(before, after)
+    if not len(ids) or not pairs:
+        return Diff({QUESTIONS: (None, None)})
+    diffs = [_compared(one, other, ids).diff(_compared(other, one, ids)) for one, other in pairs]
+    parts = {name: values for diff in diffs for name, values in diff.parts.items()}
+    # Other questions always make other prompts, so naming both would only confuse.
+    return Diff({name: values for name, values in parts.items() if name != "prompts" or QUESTIONS not in parts})
+
+
+def _compared(result: Result, partner: Result, ids: Hashes) -> Fingerprint:
+    """The parts of a result that must equal its partner's."""
+    rows = rows_of(result, ids)
+    parts = {QUESTIONS: digest(_column(result, "question")[rows].tobytes())}
+    if result.prompt == partner.prompt:  # Between settings, the prompts are what is being compared.
+        parts["prompts"] = digest(_column(result, "prompt")[rows].tobytes())
+    same_model = result.model.label == partner.model.label and result.model.step == partner.model.step
+    return Fingerprint(parts) | result.fingerprint.only("precision", *(("weights", "adapter") * same_model))
+
+
+def _column(result: Result, name: str) -> Hashes:
+    return result.file.hashed.table[name].to_numpy()

@@ -1,0 +1,81 @@
+"""Reading the results of a run directory back, each calibrated one with its calibrator."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from alignment_lab.calibration.calibrator import Calibrator
+from alignment_lab.calibration.methods import METHODS
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.eval.measures import Measurements, measure_scores
+from alignment_lab.eval.paired import Change, Pair, paired_changes
+from alignment_lab.eval.predictions import PredictionsFile
+from alignment_lab.eval.results import NONE, Calibration, Draw, FitWarning, Result, Teacher
+from alignment_lab.runs.fingerprint import Fingerprint
+from alignment_lab.runs.model_ref import ModelRef
+from alignment_lab.runs.run import Run
+from alignment_lab.storage import damaged_if_failing
+
+Row = Mapping[str, Any]
+_COUNTS = ("n_trained", "n_skipped", "n_fewer_shots")
+_ALWAYS_DEFINED = ("accuracy", "confidence", "ece", "ece_floor_95", "letter_mass", "chance")
+
+
+def read_results(run: Run) -> list[Result]:
+    """Every result that the directory holds so far, in the order in which the models were scored."""
+    open_file, results = cache(partial(PredictionsFile, run.path)), []
+    for stored in run.stored_rows():
+        with damaged_if_failing(stored.path):
+            results += [_result(row, stored.model, open_file) for row in stored.rows]
+    return results
+
+
+def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFile]) -> Result:
+    for key in _ALWAYS_DEFINED:
+        float(row[key])
+    file = open_file(str(row["predictions"]))
+    result = Result(
+        replace(model, step=row["step"]),
+        row["task"],
+        PromptConfig.of(row),
+        Measurements.from_json(row),
+        {name: Measurements.from_json(metrics) for name, metrics in row["subjects"].items()},
+        Fingerprint(dict(row["fingerprint"])),
+        file,
+        row["partial"],
+        *(int(row[key]) for key in _COUNTS),
+        instead_of_identifier=dict(row["instead_of_identifier"]),
+        instead_of_letter=dict(row["instead_of_letter"]),
+        final=row["final"],
+        base=None if row["final"] else Measurements.from_json(row["base"]),
+        calibration=_calibration(row, file) if "method" in row else None,
+    )
+    return result if "intervals" in row else _with_intervals(result)
+
+
+def _calibration(row: Row, file: PredictionsFile) -> Calibration:
+    base, ends = row["base"], row.get("intervals", {}).get("ece_change") or ()
+    return Calibration(
+        row["method"],
+        Calibrator.load(file.run / row["calibrator"]),
+        row["calibrator"],
+        METHODS[row["method"]].needs != "nothing",
+        [Draw(**draw) for draw in row["draws"]],
+        [FitWarning(**warning) for warning in row["cautions"]],
+        row["per_subject"],
+        {name: subject["temperature"] for name, subject in row["subjects"].items()},
+        Change(row["ece_change"], *ends),
+        base and Teacher(base["model"], base["shots"], Measurements.from_json(base)),
+    )
+
+
+def _with_intervals(result: Result) -> Result:
+    """Measure a result of format 1 again, as its stored intervals are not used."""
+    calibration, scores = result.calibration, result.predictions.scores
+    if not calibration:
+        return replace(result, metrics=replace(result.metrics, intervals=measure_scores(scores).intervals))
+    own = result.file.hashed.scores
+    change = paired_changes([Pair(own.renormalized(), scores)])["ece"]
+    metrics = measure_scores(own if calibration.method == NONE else scores)
+    return replace(result, metrics=metrics, calibration=replace(calibration, ece_change=change))
