@@ -1,29 +1,28 @@
-"""The methods, for N questions of K options.
+"""The calibration methods, as functions of the logits of N questions with K options.
 
 `logits` is (N, K), with -inf for options that a question lacks. A constant added to a row changes
 nothing, so raw log-probabilities of the letters serve as well as logits.
+
+To add a method, write a function that fits it and add an entry to `METHODS`. If its result is a new kind
+of mapping, add that class to `Fit`.
 """
 
-from typing import Literal, Self, get_args
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from pydantic import PositiveFloat, model_validator
 
 from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError, suggestion
-from alignment_lab.eval.measures import renormalize
 from alignment_lab.eval.metrics import Floats, as_answers, as_array, refuse
-
-Method = Literal["none", "temperature", "constant", "kde", "base-kl", "daca"]
-METHODS: tuple[Method, ...] = get_args(Method)
-FROM_LABELS = ("temperature", "kde")
-FROM_BASE = ("base-kl", "daca")
+from alignment_lab.eval.scores import Calibrated, renormalize
 
 CONSTANT_TEMPERATURE = 2.5  # Kadavath et al., 2022
 BANDWIDTH = 0.1
 COLDEST, HOTTEST = 0.05, 100.0
-_BISECTIONS = 40
 _KERNELS_AT_ONCE = 2**18
 
 
@@ -43,12 +42,15 @@ class Temperature(Config):
     def confidence(self, logits: ArrayLike) -> Floats:
         return self.probs(logits).max(axis=1)
 
+    def apply(self, logits: ArrayLike) -> Calibrated:
+        return Calibrated(self.confidence(logits), self.logprobs(logits))
+
 
 class Kde(Config):
-    """Bayes' rule on kernel densities: near a confidence, the share of the examples that were right.
+    """Replaces a confidence with the share of right answers among the examples of similar confidence.
 
-    It maps the top confidence alone, and gives no distribution. If all examples were right it gives 1
-    everywhere, and if none was, 0.
+    `right` and `wrong` are the examples' confidences, which a Gaussian kernel weights by distance. The
+    other options get no probabilities. If all examples were right it gives 1 everywhere, and if none was, 0.
     """
 
     right: list[float]
@@ -63,7 +65,7 @@ class Kde(Config):
         return self
 
     def confidence(self, logits: ArrayLike) -> Floats:
-        before = renormalize(_as_logits("logits", logits))[0].max(axis=1)
+        before = _top_confidence(logits)
         examples = np.array(self.right + self.wrong)
         step = max(1, _KERNELS_AT_ONCE // len(examples))
         shares = []
@@ -75,8 +77,49 @@ class Kde(Config):
             shares.append(right / (right + wrong))
         return np.concatenate(shares)
 
+    def apply(self, logits: ArrayLike) -> Calibrated:
+        return Calibrated(self.confidence(logits), None)
+
 
 Fit = Temperature | Kde
+
+
+def temperature_of(fit: Fit) -> float | None:
+    """Return a fit's temperature, or None if its method has none."""
+    return fit.temperature if isinstance(fit, Temperature) else None
+
+
+@dataclass(frozen=True)
+class Method:
+    """A calibration method, and what it needs besides the logits of the model to calibrate.
+
+    `fitter` takes the checked logits and (N, K) targets: one-hot answers for a method that needs "labels",
+    and the base model's logits for one that needs "base". If it needs "nothing", `fitter` is the fit itself.
+    """
+
+    name: str
+    needs: Literal["nothing", "labels", "base"]
+    description: str
+    fitter: Callable[[Floats, Floats], Fit] | Fit
+    default: bool = True
+    """Whether `calibrate` tries it when no methods are named."""
+
+    def fit(
+        self,
+        logits: ArrayLike | None = None,
+        *,
+        answers: ArrayLike | None = None,
+        base_logits: ArrayLike | None = None,
+    ) -> Fit:
+        """Check the inputs that this method needs, and fit it. Other inputs are ignored."""
+        if not callable(self.fitter):
+            return self.fitter
+        needed, given = ("answers", answers) if self.needs == "labels" else ("base_logits", base_logits)
+        if logits is None or given is None:
+            raise LabError(f"{self.name} is fitted to logits and {needed}. Pass both.")
+        logits = _as_logits("logits", logits)
+        targets = _one_hot(given, logits) if self.needs == "labels" else _as_base_logits(given, logits)
+        return self.fitter(logits, targets)
 
 
 def fit(
@@ -92,65 +135,119 @@ def fit(
     model's (N, K) `base_logits` for the same questions and options. `none` and `constant` need nothing.
     """
     if method not in METHODS:
-        raise LabError(f"'{method}' is not a calibration method. {suggestion(method, METHODS)}")
-    if method in ("none", "constant"):
-        return Temperature(temperature=1.0 if method == "none" else CONSTANT_TEMPERATURE)
-    needed, teacher = ("answers", answers) if method in FROM_LABELS else ("base_logits", base_logits)
-    if logits is None or teacher is None:
-        raise LabError(f"{method} is fitted to logits and {needed}. Pass both.")
-    aligned = _as_logits("logits", logits)
-    if method in FROM_BASE:
-        return _match_base(aligned, _as_logits("base_logits", teacher), agreeing_only=method == "daca")
-    is_answer = np.arange(aligned.shape[1]) == as_answers(teacher, aligned.shape)[:, None]
-    refuse(
-        "logits", aligned, is_answer & np.isinf(aligned), "That option is the answer. Number answers from 0."
-    )
-    return (
-        _least_cross_entropy(aligned, is_answer.astype(float))
-        if method == "temperature"
-        else _kde(aligned, is_answer)
-    )
+        raise LabError(f"'{method}' is not a calibration method. {suggestion(method, list(METHODS))}")
+    return METHODS[method].fit(logits, answers=answers, base_logits=base_logits)
 
 
-def _match_base(aligned: Floats, base: Floats, agreeing_only: bool) -> Temperature:
-    """KL(base, aligned at T) is the cross-entropy, less a term that does not depend on T."""
-    if base.shape != aligned.shape or (np.isinf(base) != np.isinf(aligned)).any():
-        raise LabError("logits and base_logits differ in their questions or options. Pass the same to both.")
-    used = base.argmax(axis=1) == aligned.argmax(axis=1) if agreeing_only else np.ones(len(base), dtype=bool)
-    if not used.any():
-        return Temperature(temperature=1.0, caution="the two models agree on no example, so T is left at 1")
-    return _least_cross_entropy(aligned[used], renormalize(base[used])[0])
+def _fit_temperature(logits: Floats, targets: Floats) -> Temperature:
+    """Find the temperature that minimises the cross-entropy with the (N, K) target probabilities.
 
-
-def _least_cross_entropy(logits: Floats, targets: Floats) -> Temperature:
-    """The loss is convex in 1/T, with slope E_model[logit] - E_target[logit]: bisect for its zero."""
+    The loss is convex in 1/T, so its minimum is where its slope, E_model[logit] - E_target[logit], is zero.
+    """
     centred = logits - logits.max(axis=1, keepdims=True)
     finite = np.where(np.isfinite(centred), centred, 0.0)
 
-    def too_sharp(temperature: float) -> float:
+    def slope(temperature: float) -> float:
         return float(((renormalize(centred / temperature)[0] - targets) * finite).sum())
 
     if not finite.any():
         return Temperature(temperature=1.0, caution="the model rates all options alike, so T is left at 1")
-    if too_sharp(COLDEST) <= 0:
+    if slope(COLDEST) <= 0:
         return Temperature(temperature=COLDEST, caution=f"T hit its lower bound of {COLDEST:g}")
-    if too_sharp(HOTTEST) >= 0:
+    if slope(HOTTEST) >= 0:
         return Temperature(temperature=HOTTEST, caution=f"T hit its upper bound of {HOTTEST:g}")
-    low, high = COLDEST, HOTTEST
-    for _ in range(_BISECTIONS):
-        middle = (low * high) ** 0.5
-        low, high = (middle, high) if too_sharp(middle) > 0 else (low, middle)
-    return Temperature(temperature=middle)
+    from scipy.optimize import brentq  # Slow to import, and applying a fit does not need it.
+
+    return Temperature(temperature=brentq(slope, COLDEST, HOTTEST))
 
 
-def _kde(logits: Floats, is_answer: np.ndarray) -> Kde:
-    confidence = renormalize(logits)[0].max(axis=1)
-    correct = is_answer[np.arange(len(logits)), logits.argmax(axis=1)]
-    caution = None
-    if correct.all() or not correct.any():
-        verdict, always = ("right", 1) if correct[0] else ("wrong", 0)
-        caution = f"every example was {verdict}, so confidence is always {always}"
-    return Kde(right=confidence[correct].tolist(), wrong=confidence[~correct].tolist(), caution=caution)
+def _fit_base_kl(logits: Floats, base_logits: Floats) -> Temperature:
+    """Minimise KL(base, aligned at T), which differs from their cross-entropy by a constant."""
+    return _fit_temperature(logits, renormalize(base_logits)[0])
+
+
+def _fit_daca(logits: Floats, base_logits: Floats) -> Temperature:
+    agree = base_logits.argmax(axis=1) == logits.argmax(axis=1)
+    if not agree.any():
+        return Temperature(temperature=1.0, caution="the two models agree on no example, so T is left at 1")
+    return _fit_base_kl(logits[agree], base_logits[agree])
+
+
+def _fit_kde(logits: Floats, one_hot: Floats) -> Kde:
+    confidence, correct = _top_confidence(logits), _is_correct(logits, one_hot)
+    right, wrong = confidence[correct].tolist(), confidence[~correct].tolist()
+    return Kde(right=right, wrong=wrong, caution=_caution_if_all_alike(correct))
+
+
+_ENTRIES = [
+    Method(
+        "none",
+        "nothing",
+        "Only divides the answer letters' probabilities by their sum.",
+        Temperature(temperature=1.0),
+    ),
+    Method(
+        "temperature",
+        "labels",
+        "Fits the temperature that makes the right answers of the labelled examples most likely.",
+        _fit_temperature,
+    ),
+    Method(
+        "constant",
+        "nothing",
+        f"Uses a fixed temperature of {CONSTANT_TEMPERATURE}, with no fitting.",
+        Temperature(temperature=CONSTANT_TEMPERATURE),
+    ),
+    Method(
+        "kde",
+        "labels",
+        "Replaces each confidence with the accuracy on the labelled examples of similar confidence.",
+        _fit_kde,
+    ),
+    Method(
+        "base-kl",
+        "base",
+        "Fits the temperature that brings the model's probabilities closest to its base model's.",
+        _fit_base_kl,
+    ),
+    Method(
+        "daca",
+        "base",
+        "Fits a temperature as base-kl does, but only on examples where both models pick the same answer.",
+        _fit_daca,
+    ),
+]
+
+METHODS: dict[str, Method] = {method.name: method for method in _ENTRIES}
+
+
+def _top_confidence(logits: ArrayLike) -> Floats:
+    return renormalize(_as_logits("logits", logits))[0].max(axis=1)
+
+
+def _is_correct(logits: Floats, one_hot: Floats) -> NDArray[np.bool_]:
+    return logits.argmax(axis=1) == one_hot.argmax(axis=1)
+
+
+def _caution_if_all_alike(correct: NDArray[np.bool_]) -> str | None:
+    if correct.all():
+        return "every example was right, so confidence is always 1"
+    return None if correct.any() else "every example was wrong, so confidence is always 0"
+
+
+def _one_hot(answers: ArrayLike, logits: Floats) -> Floats:
+    is_answer = np.arange(logits.shape[1]) == as_answers(answers, logits.shape)[:, None]
+    refuse(
+        "logits", logits, is_answer & np.isinf(logits), "That option is the answer. Number answers from 0."
+    )
+    return is_answer.astype(np.float64)
+
+
+def _as_base_logits(values: ArrayLike, logits: Floats) -> Floats:
+    base_logits = _as_logits("base_logits", values)
+    if not np.array_equal(np.isinf(base_logits), np.isinf(logits)):
+        raise LabError("logits and base_logits differ in their questions or options. Pass the same to both.")
+    return base_logits
 
 
 def _as_logits(name: str, values: ArrayLike) -> Floats:

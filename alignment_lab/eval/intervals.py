@@ -1,7 +1,9 @@
-"""How far a figure can be trusted: bootstrap intervals, and the ECE that sampling alone produces."""
+"""Tools for your own statistics: a bootstrap, Wilson's interval, and the ECE that noise alone produces.
+
+The intervals in result rows come from margins.py.
+"""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ from alignment_lab.eval.metrics import (
 RESAMPLES = 1000
 NORMAL_95 = 1.959964
 _DRAWS_AT_ONCE = 2**17  # Bounds the memory of the simulation, and keeps it in the cache.
-_NORMAL_FROM = 100  # The variance of a count of right answers from which it is as good as normal.
+_NORMAL_FROM = 100  # A count of right answers with more variance than this is drawn from a normal.
 
 
 class NoiseFloor(NamedTuple):
@@ -33,30 +35,21 @@ class NoiseFloor(NamedTuple):
 def bootstrap(
     statistics: Mapping[str, Statistic], n: int, *, seed: int = 0, resamples: int = RESAMPLES
 ) -> dict[str, list[float] | None]:
-    """The 95% percentile interval [low, high] of each statistic over resamples of `n` questions.
+    """Return each statistic's 95% percentile interval [low, high] over resamples of `n` questions.
 
-    A statistic receives (R, N) counts: how often each of R resamples drew each question. They depend
-    only on `n` and `seed`. Those on which a statistic is NaN are left out, and None means that all were.
+    A statistic receives (R, N) counts: how often each of R resamples drew each question. The counts depend
+    only on `n` and `seed`. Resamples on which a statistic is NaN are left out, and None means that all were.
     """
-    values = resampled(statistics, n, seed=seed, resamples=resamples)
-    return {name: central_95(column) for name, column in values.items()}
+    values: dict[str, list[Floats]] = {name: [] for name in statistics}
+    for counts in _resample_counts(n, seed, resamples):
+        for name, statistic in statistics.items():
+            values[name].append(np.broadcast_to(statistic(counts), len(counts)))
+    return {name: _central_95(np.concatenate(blocks)) for name, blocks in values.items()}
 
 
-def resampled(
-    statistics: Mapping[str, Statistic], n: int, *, seed: int = 0, resamples: int = RESAMPLES
-) -> dict[str, Floats]:
-    """Each statistic in each resample. The difference of two is a paired one."""
-    blocks = [
-        [np.broadcast_to(statistic(counts), len(counts)) for statistic in statistics.values()]
-        for counts in resample_counts(n, seed=seed, resamples=resamples)
-    ]
-    values = (np.concatenate(column) for column in zip(*blocks, strict=True))
-    return dict(zip(statistics, values, strict=True))
-
-
-def resample_counts(n: int, *, seed: int = 0, resamples: int = RESAMPLES) -> Iterator[Floats]:
-    """How often each resample drew each of `n` questions, in blocks of (a few resamples, N)."""
-    n, resamples, rng = as_count("n", n), as_count("resamples", resamples), _generator(seed)
+def _resample_counts(n: int, seed: int, resamples: int) -> Iterator[Floats]:
+    """Yield how often each resample drew each of `n` questions, a few resamples at a time."""
+    n, resamples, rng = as_count("n", n), as_count("resamples", resamples), generator(seed)
     step = max(1, _DRAWS_AT_ONCE // n)
     for start in range(0, resamples, step):
         size = min(step, resamples - start)
@@ -64,31 +57,22 @@ def resample_counts(n: int, *, seed: int = 0, resamples: int = RESAMPLES) -> Ite
         yield np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)
 
 
-@cache
-def student_95(degrees: int) -> float:
-    """Student's t that leaves 2.5% in each tail. With t = sqrt(v) tan(x), x has density cos(x)^(v - 1)."""
-    angles = np.linspace(0, min(np.pi / 2, 12 / np.sqrt(as_count("degrees", degrees))), 4001)
-    density = np.cos(angles) ** (degrees - 1)
-    mass = np.concatenate([[0.0], np.cumsum(density[1:] + density[:-1])])
-    return float(np.sqrt(degrees) * np.tan(np.interp(0.95 * mass[-1], mass, angles)))
-
-
 def wilson_95(share: float, n: int) -> tuple[float, float]:
-    """Wilson's interval for a share of `n`, which keeps a width at 0 and at 1."""
+    """Return Wilson's 95% interval for a share of `n`. It has a width even when the share is 0 or 1."""
     weight = NORMAL_95**2 / n
-    centre, reach = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
-    return float((centre - reach) / (1 + weight)), float((centre + reach) / (1 + weight))
+    centre, half_width = share + weight / 2, np.sqrt(weight * share * (1 - share) + weight**2 / 4)
+    return float((centre - half_width) / (1 + weight)), float((centre + half_width) / (1 + weight))
 
 
 def ece_noise_floor(
     confidence: ArrayLike, bins: int = BINS, *, seed: int = 0, draws: int = RESAMPLES
 ) -> NoiseFloor:
-    """The ECE seen if each answer were right with exactly its confidence, simulated `draws` times.
+    """Simulate the ECE that would be seen if each answer were right with exactly its confidence.
 
     An ECE at or under `percentile_95` is no evidence of miscalibration. Row order does not matter.
     """
     confidence = np.sort(as_probabilities("confidence", confidence))
-    draws, rng = as_count("draws", draws), _generator(seed)
+    draws, rng = as_count("draws", draws), generator(seed)
     by_bin = np.split(confidence, np.flatnonzero(np.diff(bin_index(confidence, bins))) + 1)
     gaps = np.column_stack([_right_answers(members, draws, rng) - members.sum() for members in by_bin])
     errors = ece_of_gaps(gaps, len(confidence))
@@ -96,7 +80,7 @@ def ece_noise_floor(
 
 
 def _right_answers(confidence: Floats, draws: int, rng: np.random.Generator) -> Floats:
-    """(draws,) numbers of right answers, each answer being right with its confidence."""
+    """Simulate the number of right answers `draws` times, if each is right with its confidence."""
     variance = float(np.sum(confidence * (1 - confidence)))
     if variance > _NORMAL_FROM:
         return rng.normal(confidence.sum(), variance**0.5, draws)
@@ -109,10 +93,11 @@ def _right_answers(confidence: Floats, draws: int, rng: np.random.Generator) -> 
     return totals
 
 
-def central_95(values: Floats) -> list[float] | None:
+def _central_95(values: Floats) -> list[float] | None:
     values = values[~np.isnan(values)]
     return np.percentile(values, [2.5, 97.5]).tolist() if len(values) else None
 
 
-def _generator(seed: int) -> np.random.Generator:
+def generator(seed: int) -> np.random.Generator:
+    """Return a random generator for a seed, which must be a whole number from 0."""
     return np.random.default_rng(as_count("seed", seed, least=0))

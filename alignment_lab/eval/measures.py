@@ -1,17 +1,85 @@
-"""Every figure of a result row, from a model's log-probabilities."""
+"""Measure one model, or the change between two, from log-probabilities."""
 
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from alignment_lab.errors import LabError
-from alignment_lab.eval import metrics
-from alignment_lab.eval.intervals import bootstrap, ece_noise_floor
-from alignment_lab.eval.metrics import Floats, Indices, Statistic
+from alignment_lab.errors import LabError, suggestion
+from alignment_lab.eval.estimators import MeanOfPair, WithoutInterval
+from alignment_lab.eval.paired import Pair, change_keys, paired_changes
+from alignment_lab.eval.registry import METRICS
+from alignment_lab.eval.scores import Scores, checked_scores
 
-_NOT_LOGPROBS = "Pass natural log-probabilities, not probabilities or logits."
+
+class Interval(NamedTuple):
+    """A 95% confidence interval."""
+
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """One model's metrics on `n` questions, by key. An undefined value or interval is None."""
+
+    n: int
+    values: Mapping[str, float | None]
+    intervals: Mapping[str, Interval | None]
+    predicted_letters: Mapping[str, float]
+
+    def __getitem__(self, key: str) -> float | None:
+        """Return a metric's value, or None if it is undefined or was not measured."""
+        if key not in METRICS:
+            raise KeyError(key)
+        return self.values.get(key)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the keys of a result row."""
+        row = {"n": self.n, **self.values, "predicted_letters": dict(self.predicted_letters)}
+        if self.intervals:
+            row["intervals"] = {key: list(ends) if ends else None for key, ends in self.intervals.items()}
+        return row
+
+    @classmethod
+    def from_json(cls, row: Mapping[str, Any]) -> Self:
+        """Read the metrics that a result row has, and ignore its other keys."""
+        keys, stored = _keys_of_one_model(), row.get("intervals") or {}
+        return cls(
+            n=row.get("n", 0),
+            values={key: row[key] for key in keys if key in row},
+            intervals={key: Interval(*stored[key]) if stored[key] else None for key in keys if key in stored},
+            predicted_letters=row.get("predicted_letters") or {},
+        )
+
+
+def measure_scores(
+    scores: Scores, *, seed: int = 0, intervals: bool = True, only: Collection[str] | None = None
+) -> Measurements:
+    """Compute every metric of one model, or `only` those named. `seed` fixes what is simulated."""
+    known = _keys_of_one_model()
+    for key in only or ():
+        if key not in known:
+            raise LabError(f"'{key}' is not a metric of one model. {suggestion(key, known)}")
+    values: dict[str, float | None] = {}
+    ends: dict[str, Interval | None] = {}
+    for key, metric in METRICS.items():
+        estimator = metric.estimator
+        if isinstance(estimator, MeanOfPair) or (only is not None and key not in only):
+            continue
+        measured = scores.normalized() if metric.normalized else scores
+        value = values[key] = estimator.value(measured, seed)
+        if not intervals or isinstance(estimator, WithoutInterval):
+            continue
+        if value is None:
+            ends[key] = None
+        else:
+            margins = estimator.margins(measured, seed)
+            ends[key] = Interval(*margins.around(value, estimator.lowest, estimator.highest))
+    return Measurements(len(scores), values, ends, _letter_shares(scores))
 
 
 def measure(
@@ -22,110 +90,48 @@ def measure(
     seed: int = 0,
     intervals: bool = True,
 ) -> dict[str, Any]:
-    """The figures defined in docs/metrics.md, ready for JSON. An undefined figure or interval is None.
+    """Compute the metrics of docs/metrics.md, ready for JSON. An undefined value or interval is None.
 
     `letter_logprobs` is (N, K): log P(letter) over the whole vocabulary, with -inf for the options a
     question lacks. `answers` is (N,) from 0, and `format_logprob` is (N,). The prediction is the most
-    probable letter, the earliest in a tie. `seed` fixes the intervals and the noise floors.
+    probable letter, the earliest in a tie. `seed` fixes the ECE's interval and its noise floor.
     """
-    logprobs, answers = _as_predictions(letter_logprobs, answers)
-    n = len(answers)
-    predicted = logprobs.argmax(axis=1)
-    correct = (predicted == answers).astype(np.float64)
-    probs, normalized_logprobs = renormalize(logprobs)
-    confidences = {"": _probability(logprobs.max(axis=1)), "_normalized": probs.max(axis=1)}
-
-    statistics = {
-        "accuracy": metrics.weighted_mean(correct),
-        "letter_mass": metrics.weighted_mean(_total_probability("letter_logprobs", logprobs)),
-        "format_prob": _format_statistic(format_logprob, n),
-        "brier": metrics.weighted_mean(metrics.squared_errors(probs, answers)),
-        "nll": metrics.weighted_mean(metrics.log_losses(normalized_logprobs, answers)),
-    }
-    for suffix, confidence in confidences.items():
-        statistics |= _confidence_statistics(confidence, correct, suffix)
-
-    row: dict[str, Any] = {"n": n}
-    row |= {name: metrics.defined(statistic(np.ones(n))) for name, statistic in statistics.items()}
-    for suffix, confidence in confidences.items():
-        row |= _figures_without_intervals(confidence, correct, suffix, seed)
-    row["chance"] = float(np.mean(1 / np.isfinite(logprobs).sum(axis=1)))
-    row["predicted_letters"] = _letter_shares(predicted, logprobs)
-    if intervals:
-        row["intervals"] = bootstrap(statistics, n, seed=seed)
-    return row
+    scores = checked_scores(letter_logprobs, answers, format_logprob)
+    return measure_scores(scores, seed=seed, intervals=intervals).to_json()
 
 
-def _confidence_statistics(confidence: Floats, correct: Floats, suffix: str) -> dict[str, Statistic]:
-    return {
-        f"confidence{suffix}": metrics.weighted_mean(confidence),
-        f"ece{suffix}": metrics.weighted_ece(confidence, correct),
-        f"overconfidence{suffix}": metrics.weighted_mean(confidence - correct),
-        f"auroc{suffix}": metrics.weighted_auroc(confidence, correct),
-    }
+def measure_change(
+    before: ArrayLike,
+    after: ArrayLike,
+    answers: ArrayLike,
+    *,
+    format_before: ArrayLike | None = None,
+    format_after: ArrayLike | None = None,
+) -> dict[str, float | None]:
+    """Compute the change in each metric between two models on the same questions, with 95% intervals.
+
+    `before` and `after` are (N, K) letter log-probabilities as for `measure`, with the questions in the
+    same order. `format_before` and `format_after` are the (N,) log-probabilities of the format identifier.
+    The keys are those of `compare`: `ece`, `ece_baseline`, `ece_change`, `ece_change_low` and so on.
+    """
+    if (format_before is None) != (format_after is None):
+        raise LabError("Only one of format_before and format_after was given. Pass both, or neither.")
+    first = checked_scores(before, answers, format_before, letters_name="before", format_name="format_before")
+    second = checked_scores(after, answers, format_after, letters_name="after", format_name="format_after")
+    if not np.array_equal(np.isinf(first.letter_logprobs), np.isinf(second.letter_logprobs)):
+        raise LabError(
+            "before and after do not offer the same options: their shapes or their -inf entries differ. "
+            "Pass both models' log-probabilities for the same questions, in the same order."
+        )
+    return change_keys(paired_changes([Pair(first, second)]))
 
 
-def _figures_without_intervals(
-    confidence: Floats, correct: Floats, suffix: str, seed: int
-) -> dict[str, float]:
-    floor = ece_noise_floor(confidence, seed=seed)
-    return {
-        f"ece_equal_mass{suffix}": metrics.ece_equal_mass(confidence, correct),
-        f"ece_smooth{suffix}": metrics.smooth_ece(confidence, correct),
-        f"ece_floor{suffix}": floor.mean,
-        f"ece_floor_95{suffix}": floor.percentile_95,
-    }
+def _keys_of_one_model() -> list[str]:
+    return [key for key, metric in METRICS.items() if not isinstance(metric.estimator, MeanOfPair)]
 
 
-def _format_statistic(format_logprob: ArrayLike | None, n: int) -> Statistic:
-    if format_logprob is None:
-        return lambda weights: np.full(weights.shape[:-1], np.nan)
-    logprobs = metrics.as_array("format_logprob", format_logprob, ndim=1)
-    metrics.require_length("format_logprob", logprobs, n)
-    return metrics.weighted_mean(_total_probability("format_logprob", logprobs[:, None]))
-
-
-def _letter_shares(predicted: Indices, logprobs: Floats) -> dict[str, float]:
-    """The share of predictions for each letter that some question offers."""
-    shares = np.bincount(predicted, minlength=logprobs.shape[1]) / len(predicted)
-    offered = np.flatnonzero(np.isfinite(logprobs).any(axis=0))
+def _letter_shares(scores: Scores) -> dict[str, float]:
+    """Return the share of the predictions that went to each letter that some question offers."""
+    shares = np.bincount(scores.predicted, minlength=scores.letter_logprobs.shape[1]) / len(scores)
+    offered = np.flatnonzero(np.isfinite(scores.letter_logprobs).any(axis=0))
     return {ascii_uppercase[option]: float(shares[option]) for option in offered}
-
-
-def renormalize(logprobs: Floats) -> tuple[Floats, Floats]:
-    """Probabilities and log-probabilities over the letters alone, safe where exp(logprobs) is 0."""
-    shifted = logprobs - logprobs.max(axis=1, keepdims=True)
-    odds = np.exp(shifted)
-    totals = odds.sum(axis=1, keepdims=True)
-    # Dividing keeps K equal letters at exactly 1/K, which is a bin's edge for K = 2, 5 and 10.
-    return odds / totals, shifted - np.log(totals)
-
-
-def _probability(logprobs: Floats) -> Floats:
-    return np.exp(np.minimum(logprobs, 0.0))
-
-
-def _total_probability(name: str, logprobs: Floats) -> Floats:
-    """Each row's summed probability. Rounding may take it just over 1; more than that is refused."""
-    with np.errstate(over="ignore"):
-        totals = np.exp(logprobs).sum(axis=1)
-    metrics.refuse(f"The probability in {name}", totals, totals > 1 + metrics.SUM_TOLERANCE, _NOT_LOGPROBS)
-    return np.minimum(totals, 1.0)
-
-
-def _as_predictions(letter_logprobs: ArrayLike, answers: ArrayLike) -> tuple[Floats, Indices]:
-    logprobs = metrics.as_array("letter_logprobs", letter_logprobs, ndim=2)
-    if logprobs.shape[1] > len(ascii_uppercase):
-        raise LabError(
-            f"letter_logprobs has {logprobs.shape[1]} columns, and the letters end at Z. "
-            "Pass one row a question and one column an option."
-        )
-    metrics.refuse("letter_logprobs", logprobs, np.isposinf(logprobs), _NOT_LOGPROBS)
-    answers = metrics.as_answers(answers, logprobs.shape)
-    lacking = np.flatnonzero(np.isinf(metrics.log_losses(logprobs, answers)))
-    if len(lacking):
-        raise LabError(
-            f"answers[{lacking[0]}] is {answers[lacking[0]]}, but that option's log-probability is -inf, "
-            "which marks an option the question lacks. Number the options from 0."
-        )
-    return logprobs, answers

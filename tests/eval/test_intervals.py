@@ -44,9 +44,9 @@ def test_resamples_with_one_class_are_left_out_of_the_auroc_interval():
     assert bootstrap({"auroc": weighted_auroc([0.9, 0.2], [1, 0])}, 2) == {"auroc": [1, 1]}
 
 
-def test_all_right_gives_a_point_interval_and_no_auroc():
+def test_all_right_still_leaves_accuracy_uncertain_and_gives_no_auroc():
     row = measure([[-0.1, -3.0], [-0.2, -3.0]], [0, 0])
-    assert row["intervals"]["accuracy"] == [1, 1]
+    assert row["intervals"]["accuracy"] == approx([0.025**0.5, 1], abs=0.02)
     for name in ("auroc", "auroc_normalized", "format_prob"):
         assert row[name] is None
         assert row["intervals"][name] is None
