@@ -1,32 +1,37 @@
-"""From stored predictions to fitted calibrators and their figures. No model is involved."""
+"""From stored predictions to fitted calibrators and their results. No model is involved."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from statistics import stdev
-from typing import Any
+from typing import Self
 
 import numpy as np
+from pydantic import BaseModel, JsonValue
 
-from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, Purpose
-from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, Fit, Method, Temperature, fit
+from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, FittedOn, MeantFor
+from alignment_lab.calibration.methods import METHODS, Method, temperature_of
 from alignment_lab.calibration.orders import IN_ORDERS, earlier_examples
-from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
-from alignment_lab.eval import metrics
-from alignment_lab.eval.intervals import central_95, ece_noise_floor, resampled
-from alignment_lab.eval.metrics import Floats, Statistic
-from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.summary import Row, identity, point_figures
+from alignment_lab.eval.measures import measure_scores
+from alignment_lab.eval.metrics import ece
+from alignment_lab.eval.paired import Pair, paired_changes
+from alignment_lab.eval.predictions import Predictions, PredictionsFile
+from alignment_lab.eval.results import NONE, Calibration, Draw, FitWarning, Result, Teacher, record
+from alignment_lab.runs import layout
+from alignment_lab.runs.model_ref import BASE, short_name, slug
+from alignment_lab.runs.run import Run
+from alignment_lab.storage import stored_json, write_json
 
-_OF_THE_MODEL = ("n", "accuracy", "chance", "letter_mass", "format_prob")
+_SHORTENED = "prompts were too long and lost demonstrations"
+
+Load = Callable[[str], Predictions]
 
 
-class StoredCase(Config):
-    """One task and setting of a calibration run. Its files are named from the run directory."""
+class StoredCase(BaseModel):
+    """One task and prompt of a calibration. Files of predictions are named from the run directory."""
 
-    meant_for: Purpose
+    meant_for: MeantFor
     scored: str
     base_scored: str | None
     labelled: list[str]
@@ -37,149 +42,136 @@ class StoredCase(Config):
     unlabelled: str | None
 
 
-@dataclass(frozen=True)
-class Assessed:
-    calibrator: Calibrator
-    """That of the first draw, as are the row's figures."""
-    row: Row
+class StoredCalibration(BaseModel):
+    """The content of calibration.json: which predictions fit what."""
+
+    options: dict[str, JsonValue]
+    methods: list[str]
+    cases: list[StoredCase]
+
+    @classmethod
+    def load(cls, run: Run) -> Self:
+        path = run.path / layout.CALIBRATION_CASES
+        if not path.is_file():
+            raise LabError(
+                f"{run.path} holds no finished calibration. Give the --out of one, or run calibrate again."
+            )
+        with stored_json(path) as content:
+            return cls.model_validate(content)
+
+    def save(self, run: Run) -> None:
+        write_json(run.path / layout.CALIBRATION_CASES, self.model_dump(mode="json"))
 
 
-def assess(case: StoredCase, methods: Sequence[Method], folder: Path) -> list[Assessed]:
-    load = cache(lambda name: Predictions.load(folder / name))
-    scored = load(case.scored)
-    logits, subjects = scored.letter_logprobs, scored.subjects
-    correct = (logits.argmax(axis=1) == scored.answers).astype(float)
-    calibrators = {method: _calibrators(case, method, load) for method in methods}
-    confidences = {
-        m: [each.confidence(logits, subjects) for each in drawn] for m, drawn in calibrators.items()
-    }
-    before = point_figures(scored)
-    raw = np.exp(np.minimum(logits.max(axis=1), 0.0))
-    intervals = _intervals({method: each[0] for method, each in confidences.items()} | {"raw": raw}, correct)
-    common: Row = identity(scored) | {key: before[key] for key in _OF_THE_MODEL} | {"final": True}
-    common["base"] = _base_figures(load(case.base_scored)) if case.base_scored else None
+def assess(run: Run, stored: StoredCalibration, methods: Sequence[str]) -> list[Result]:
+    """Fit each method in each case, measure it on the scored questions, and store calibrators and results."""
+    fitted = [pair for case in stored.cases for pair in _assess_case(case, methods, run.path)]
+    results = [result for _, result in fitted]
+    record(run, results[0].model, stored.options, results)
+    for calibrator, result in fitted:
+        calibrator.save(run.path / _file_name(calibrator.method, result))
+    return results
+
+
+def _assess_case(case: StoredCase, methods: Sequence[str], folder: Path) -> list[tuple[Calibrator, Result]]:
+    load: Load = cache(lambda name: Predictions.load(folder / name))
+    scored, file = load(case.scored), PredictionsFile(folder, case.scored)
+    name = case.meant_for.model
+    alias = short_name(name) if scored.model.scheme == BASE else None
+    scored = replace(scored, model=replace(scored.model, model=name, alias=alias))
+    teacher = _teacher(load(case.base_scored)) if case.base_scored else None
 
     assessed = []
-    for method, drawn in calibrators.items():
-        row = common | _method_figures(drawn, confidences[method], correct, subjects)
-        row["ece_change"] = row["ece"] - before["ece_normalized"]
-        own = intervals[method]
-        row["intervals"] = own | {f"{key}_normalized": own[key] for key in ("confidence", "ece")}
-        if method == "none":  # its plain keys are raw, as in any other row of an untouched model
-            row |= {key: before[key] for key in ("confidence", "ece", "ece_floor_95")}
-            row["intervals"] |= {key: intervals["raw"][key] for key in ("confidence", "ece")}
-        assessed.append(Assessed(drawn[0], row))
+    for method in (METHODS[each] for each in methods):
+        calibrators = _calibrators(case, method, load)
+        first, calibrated = calibrators[0], [each.apply(scored) for each in calibrators]
+        # The row of `none` keeps the raw confidence in its plain keys, like any other row of this model.
+        result = Result.of(scored if method.name == NONE else calibrated[0], file)
+        calibration = Calibration(
+            method.name,
+            first,
+            _file_name(method.name, result),
+            fitted=method.needs != "nothing",
+            draws=[_draw(*each) for each in zip(calibrators, calibrated, strict=True)],
+            warnings=_warnings(calibrators),
+            per_subject=WHOLE_TASK not in first.fits,
+            subject_temperatures={name: temperature_of(first.fit_for(name)) for name in result.subjects},
+            ece_change=paired_changes(
+                [Pair(file.hashed.scores.normalized(), first.apply(file.hashed).scores)]
+            )["ece"],
+            teacher=teacher,
+        )
+        assessed.append((first, replace(result, calibration=calibration)))
     return assessed
 
 
-def _calibrators(case: StoredCase, method: Method, load: Callable[[str], Predictions]) -> list[Calibrator]:
-    """One for each draw of examples, or just one if the method fits nothing."""
-    if method not in FROM_LABELS + FROM_BASE:
-        return [
-            Calibrator(method=method, fits={WHOLE_TASK: fit(method)}, meant_for=case.meant_for, fitted_on={})
-        ]
-    if not (case.labelled if method in FROM_LABELS else case.base_matched):
-        raise LabError(f"This run did not score what {method} needs. Run calibrate again with that method.")
-    calibrators = []
-    for draw, examples in enumerate(case.examples):
-        about: dict[str, Any] = {"draw": draw, "examples": examples}
-        if method in FROM_LABELS:
-            aligned = load(case.labelled[draw])
-            teacher: dict[str, Any] = {"answers": aligned.answers}
-            about["shortened"] = _shortened(aligned)
-        else:
-            aligned, base = load(case.matched[draw]), load(case.base_matched[draw])
-            about["shortened"] = _shortened(aligned) or _shortened(base)
-            aligned, base = aligned.only(base.ids), base.only(aligned.ids)
-            teacher = {"base_logits": base.letter_logprobs}
-            about |= {
-                "base": base.about["model"],
-                "base_weights": base.about["weights"],
-                "unlabelled": case.unlabelled,
-            }
-        fits: dict[str, Fit] = {}
-        for subject in examples:
-            chosen = (aligned.subjects == subject) | (subject == WHOLE_TASK)
-            given = {name: values[chosen] for name, values in teacher.items()}
-            fits[subject] = fit(method, aligned.letter_logprobs[chosen], **given)
-        about["predictions"] = len(aligned.table)
-        calibrators.append(Calibrator(method=method, fits=fits, meant_for=case.meant_for, fitted_on=about))
-    return calibrators
+def _file_name(method: str, result: Result) -> str:
+    return f"{layout.CALIBRATORS}/{slug(result.task)}-{result.prompt}-{method}.json"
+
+
+def _calibrators(case: StoredCase, method: Method, load: Load) -> list[Calibrator]:
+    """Fit one for each draw of examples, or just one if the method learns nothing from them."""
+    if method.needs == "nothing":
+        return [Calibrator(method=method.name, fits={WHOLE_TASK: method.fit()}, meant_for=case.meant_for)]
+    if not (case.labelled if method.needs == "labels" else case.base_matched):
+        raise LabError(
+            f"This run did not score what {method.name} needs. Run calibrate again with that method."
+        )
+    return [_fit_draw(case, method, draw, load) for draw in range(len(case.examples))]
+
+
+def _fit_draw(case: StoredCase, method: Method, draw: int, load: Load) -> Calibrator:
+    aligned = load((case.labelled if method.needs == "labels" else case.matched)[draw])
+    fitted_on = FittedOn(draw=draw, examples=case.examples[draw], shortened=_shortened(aligned))
+    base = None
+    if method.needs == "base":
+        base = load(case.base_matched[draw])
+        about_base = {"base": base.model.model, "base_weights": base.fingerprint["weights"]}
+        shortened = fitted_on.shortened or _shortened(base)
+        fitted_on = fitted_on.model_copy(
+            update=about_base | {"unlabelled": case.unlabelled, "shortened": shortened}
+        )
+        aligned, base = aligned.only(base.ids), base.only(aligned.ids)
+    fits = {}
+    for subject in case.examples[draw]:
+        rows = (aligned.subjects == subject) | (subject == WHOLE_TASK)
+        fits[subject] = method.fit(
+            aligned.letter_logprobs[rows],
+            answers=aligned.answers[rows],
+            base_logits=None if base is None else base.letter_logprobs[rows],
+        )
+    fitted_on = fitted_on.model_copy(update={"predictions": len(aligned)})
+    return Calibrator(method=method.name, fits=fits, meant_for=case.meant_for, fitted_on=fitted_on)
 
 
 def _shortened(predictions: Predictions) -> bool:
     """Whether any prompt was skipped or lost demonstrations."""
-    about = predictions.about
-    in_orders = about["demonstrations"] == IN_ORDERS
-    wanted = [earlier_examples(name) for name in predictions.ids] if in_orders else about["shots"]
-    return bool(about["skipped"] or (predictions.table["shots_used"].to_numpy() < wanted).any())
+    prompt = predictions.prompt
+    wanted = (
+        [earlier_examples(name) for name in predictions.ids]
+        if prompt.demonstrations == IN_ORDERS
+        else prompt.shots
+    )
+    return bool(predictions.skipped or (predictions.table["shots_used"].to_numpy() < wanted).any())
 
 
-def _method_figures(
-    drawn: Sequence[Calibrator], confidences: Sequence[Floats], correct: Floats, subjects: Any
-) -> Row:
-    draws = [
-        {"temperature": _temperature(calibrator), **_calibration(confidence, correct)}
-        for calibrator, confidence in zip(drawn, confidences, strict=True)
-    ]
-    first, confidence = drawn[0], confidences[0]
-    row = {"method": first.method, **draws[0], "ece_floor_95": ece_noise_floor(confidence).percentile_95}
-    row |= {f"{key}_normalized": row[key] for key in ("confidence", "ece", "ece_floor_95")}
-    row["reliability"] = metrics.reliability_bins(confidence, correct).as_lists()
-    row["draws"] = draws
-    row["spread"] = {
-        key: stdev(each[key] for each in draws) if len(draws) > 1 and value is not None else None
-        for key, value in draws[0].items()
-    }
-    row["cautions"] = [
-        {"draw": draw, "subject": subject, "caution": each.caution}
-        for draw, calibrator in enumerate(drawn)
-        for subject, each in calibrator.fits.items()
-        if each.caution
-    ] + [
-        {"draw": draw, "subject": WHOLE_TASK, "caution": "prompts were too long and lost demonstrations"}
-        for draw, calibrator in enumerate(drawn)
-        if calibrator.fitted_on.get("shortened")
-    ]
-    row["per_subject"] = WHOLE_TASK not in first.fits
-    names, index = np.unique(subjects, return_inverse=True)
-    row["subjects"] = {
-        name: {"n": int(chosen.sum()), "accuracy": float(correct[chosen].mean())}
-        | {"temperature": getattr(first.fit_for(name), "temperature", None)}
-        | _calibration(confidence[chosen], correct[chosen])
-        for name, chosen in zip(names.tolist(), (index == each for each in range(len(names))), strict=True)
-        if len(names) > 1
-    }
-    return row
+def _draw(calibrator: Calibrator, calibrated: Predictions) -> Draw:
+    temperatures = [each for fit in calibrator.fits.values() if (each := temperature_of(fit)) is not None]
+    scores = calibrated.scores
+    median = float(np.median(temperatures)) if temperatures else None
+    return Draw(median, float(scores.confidence.mean()), ece(scores.confidence, scores.correct))
 
 
-def _calibration(confidence: Floats, correct: Floats) -> Row:
-    return {"confidence": float(confidence.mean()), "ece": metrics.ece(confidence, correct)}
+def _warnings(calibrators: Sequence[Calibrator]) -> list[FitWarning]:
+    warnings = []
+    for draw, calibrator in enumerate(calibrators):
+        warnings += [
+            FitWarning(draw, subject, fit.caution) for subject, fit in calibrator.fits.items() if fit.caution
+        ]
+        if calibrator.fitted_on.shortened:
+            warnings.append(FitWarning(draw, WHOLE_TASK, _SHORTENED))
+    return warnings
 
 
-def _temperature(calibrator: Calibrator) -> float | None:
-    """The median over subjects, if each has its own."""
-    temperatures = [each.temperature for each in calibrator.fits.values() if isinstance(each, Temperature)]
-    return float(np.median(temperatures)) if temperatures else None
-
-
-def _intervals(confidences: dict[Any, Floats], correct: Floats) -> dict[str, Row]:
-    """One set of resamples for all methods, so that the change from `none` is paired."""
-    statistics: dict[str, Statistic] = {"accuracy": metrics.weighted_mean(correct)}
-    for name, confidence in confidences.items():
-        statistics[f"{name} confidence"] = metrics.weighted_mean(confidence)
-        statistics[f"{name} ece"] = metrics.weighted_ece(confidence, correct)
-    values = resampled(statistics, len(correct))
-    return {
-        name: {
-            "accuracy": central_95(values["accuracy"]),
-            "confidence": central_95(values[f"{name} confidence"]),
-            "ece": central_95(values[f"{name} ece"]),
-            "ece_change": central_95(values[f"{name} ece"] - values["none ece"]),
-        }
-        for name in confidences
-    }
-
-
-def _base_figures(predictions: Predictions) -> Row:
-    return {key: predictions.about[key] for key in ("model", "shots")} | point_figures(predictions)
+def _teacher(base: Predictions) -> Teacher:
+    return Teacher(base.model.model, base.prompt.shots, measure_scores(base.scores, intervals=False))

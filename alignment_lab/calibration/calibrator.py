@@ -1,25 +1,30 @@
 """A fitted calibrator as a small JSON file, which says how it was fitted and what it is meant for."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from alignment_lab.calibration.methods import Fit, Method
+from alignment_lab import bundled
+from alignment_lab.calibration.methods import Fit
 from alignment_lab.config.prompt import Format, Style
-from alignment_lab.config.schema import Config, validate
+from alignment_lab.config.schema import Config, read_mapping, validate
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.eval.metrics import Floats
+from alignment_lab.eval.predictions import Predictions
+from alignment_lab.eval.scores import Calibrated
 from alignment_lab.questions.question import Question
+from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.storage import read_json, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WHOLE_TASK = ""
-"""The key of what serves every subject."""
+"""In place of a subject: the fit or the demonstrations that serve every subject."""
 
 
-class Purpose(Config):
+class MeantFor(Config):
     """The model and the prompts whose confidences a calibrator repairs."""
 
     model: str
@@ -35,23 +40,51 @@ class Purpose(Config):
     shots: int
     demonstrations: dict[str, list[Question]]
     """By subject."""
+    instruction: str | None = None
+    """The line below each question. This key and the next two are absent from format 1."""
+    tokenizer: str | None = None
+    chat_template: str | None = None
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        parts = self.model_dump(include={"weights", "adapter", "precision", "shots", "format", "style"})
+        digests = {"tokenizer": self.tokenizer, "chat template": self.chat_template}
+        return Fingerprint(parts | {name: value for name, value in digests.items() if value})
+
+    def task_instruction(self) -> str:
+        """The instruction, which a calibrator of format 1 can recover if its task is a shipped one."""
+        if self.instruction is None and self.task in bundled.names(bundled.TASKS):
+            return read_mapping(bundled.TASKS / f"{self.task}.yaml").get("instruction", "")
+        return self.instruction or ""
+
+
+class FittedOn(Config):
+    """The data behind a fit. A method that needs no data leaves all of it empty."""
+
+    draw: int | None = None
+    examples: dict[str, list[str]] = {}
+    """The ids of the labelled examples, by subject."""
+    predictions: int | None = None
+    shortened: bool = False
+    """Whether any prompt was too long, and lost demonstrations or was skipped."""
+    base: str | None = None
+    base_weights: str | None = None
+    unlabelled: str | None = None
 
 
 class Calibrator(Config):
     format_version: int = FORMAT_VERSION
-    method: Method
+    method: str
     fits: dict[str, Fit]
     """One for the whole task, or one for each subject."""
-    meant_for: Purpose
-    fitted_on: dict[str, Any]
+    meant_for: MeantFor
+    fitted_on: FittedOn = FittedOn()
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         content = read_json(Path(path).expanduser())
-        if (
-            not isinstance(content, dict)
-            or not isinstance(content.get("format_version"), int)
-            or "fits" not in content
+        if not (
+            isinstance(content, dict) and isinstance(content.get("format_version"), int) and "fits" in content
         ):
             raise LabError(
                 f"{path} is not a calibrator. Give a file from a calibration's calibrators/ folder."
@@ -61,7 +94,8 @@ class Calibrator(Config):
         return validate(cls, content, str(path))
 
     def save(self, path: Path) -> None:
-        write_json(path, self.model_dump(mode="json"))
+        fitted_on = self.fitted_on.model_dump(mode="json", exclude_unset=True)
+        write_json(path, self.model_dump(mode="json") | {"fitted_on": fitted_on})
 
     def fit_for(self, subject: str) -> Fit:
         if fit := self.fits.get(WHOLE_TASK) or self.fits.get(subject):
@@ -71,14 +105,25 @@ class Calibrator(Config):
             f"{suggestion(subject, self.fits)}"
         )
 
+    def apply(self, predictions: Predictions) -> Predictions:
+        """Return the same predictions with calibrated confidences."""
+        return replace(
+            predictions, calibrated=self._calibrated(predictions.letter_logprobs, predictions.subjects)
+        )
+
     def confidence(self, logits: ArrayLike, subjects: ArrayLike | None = None) -> Floats:
-        """The calibrated confidence in each row's top option. `subjects` is for fits per subject."""
+        """Return the calibrated confidence in each row's top option. `subjects` is for fits per subject."""
+        return self._calibrated(logits, subjects).confidence
+
+    def _calibrated(self, logits: ArrayLike, subjects: ArrayLike | None) -> Calibrated:
         if WHOLE_TASK in self.fits or subjects is None:
-            return self.fit_for(WHOLE_TASK).confidence(logits)
+            return self.fit_for(WHOLE_TASK).apply(logits)
         logits, subjects = np.asarray(logits), np.asarray(subjects)
-        confidence = np.empty(len(logits))
-        for subject in np.unique(subjects):
-            confidence[subjects == subject] = self.fit_for(str(subject)).confidence(
-                logits[subjects == subject]
-            )
-        return confidence
+        names = np.unique(subjects).tolist()
+        parts = [self.fit_for(name).apply(logits[subjects == name]) for name in names]
+        back = np.argsort(
+            np.argsort(subjects, kind="stable")
+        )  # from the order of `parts` to that of the rows
+        logprobs = [part.logprobs for part in parts if part.logprobs is not None]
+        confidence = np.concatenate([part.confidence for part in parts])
+        return Calibrated(confidence[back], np.concatenate(logprobs)[back] if logprobs else None)

@@ -11,13 +11,13 @@ from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.question import Question, Task
 
 IN_ORDERS = "orders"
-"""What a setting calls the demonstrations of these prompts."""
+"""What a prompt calls the demonstrations of these prompts."""
 
 Order = tuple[int, ...]
 
 
 def orders(examples: int, most: int, seed: int) -> list[Order]:
-    """All orders of the examples or, if there are more than `most`, that many distinct ones."""
+    """List all orders of the examples or, if there are more than `most`, a seeded sample of that many."""
     if factorial(examples) <= most:
         return list(permutations(range(examples)))
     rng, chosen = random.Random(seed), set[Order]()
@@ -26,22 +26,25 @@ def orders(examples: int, most: int, seed: int) -> list[Order]:
     return sorted(chosen)
 
 
-def heads(whole_orders: Sequence[Order]) -> list[Order]:
-    """A head is one prediction: its last example is asked, after the others. Five examples have 325."""
+def prefixes(whole_orders: Sequence[Order]) -> list[Order]:
+    """List the orders' distinct prefixes, of which five examples have 325.
+
+    Each is one prediction: its last example is the question, and the others are its demonstrations.
+    """
     return sorted({order[:length] for order in whole_orders for length in range(1, len(order) + 1)})
 
 
 def asked_in_orders(
-    task: Task, examples: Mapping[str, Sequence[Question]], asked: Sequence[Order], setting: PromptConfig
+    task: Task, examples: Mapping[str, Sequence[Question]], asked: Sequence[Order], prompt: PromptConfig
 ) -> EvalSet:
-    """Each of `asked` as a question, for each subject's examples. The prefix tree merges what they share."""
+    """Make a question of each order in `asked`, for each subject's examples."""
     questions, shown = [], {}
     for subject, its_examples in examples.items():
         for order in asked:
             name = f"{subject}:{'-'.join(map(str, order))}"
             questions.append(replace(its_examples[order[-1]], id=name, subject=subject))
             shown[name] = tuple(its_examples[index] for index in order[:-1])
-    return EvalSet(replace(task, questions=tuple(questions), partial=""), setting, shown, shown_by="id")
+    return EvalSet(replace(task, questions=tuple(questions), partial=""), prompt, shown, shown_by="id")
 
 
 def earlier_examples(name: str) -> int:

@@ -76,6 +76,6 @@ def _with_intervals(result: Result) -> Result:
     if not calibration:
         return replace(result, metrics=replace(result.metrics, intervals=measure_scores(scores).intervals))
     own = result.file.hashed.scores
-    change = paired_changes([Pair(own.renormalized(), scores)])["ece"]
+    change = paired_changes([Pair(own.normalized(), scores)])["ece"]
     metrics = measure_scores(own if calibration.method == NONE else scores)
     return replace(result, metrics=metrics, calibration=replace(calibration, ece_change=change))

@@ -11,6 +11,8 @@ Style = Literal["plain", "chat"]
 
 @dataclass(frozen=True)
 class PromptConfig:
+    """One way of prompting: how many demonstrations, in which format and style."""
+
     shots: int = 0
     format: Format = "paren"
     style: Style = "plain"
@@ -36,7 +38,7 @@ def prompt_grid(
     sources: Sequence[str],
     draws: int,
 ) -> list[PromptConfig]:
-    """Every combination, but zero-shot only once, as it has no demonstrations to vary."""
+    """List every combination. Zero-shot comes only once, as it has no demonstrations to vary."""
     return [
         PromptConfig(count, format, style, source, draw)
         for style, format, count in product(styles, formats, shots)

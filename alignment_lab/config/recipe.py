@@ -1,6 +1,6 @@
 """A study as checked data. docs/recipes.md describes each key."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -40,6 +40,8 @@ def _distinct(items: list[Any]) -> list[Any]:
 
 Distinct = AfterValidator(_distinct)
 NotEmpty = Field(min_length=1)
+Shots = Annotated[Several[Annotated[int, Field(ge=0, le=1000)]], NotEmpty, Distinct]
+Draws = Annotated[int, Field(ge=1, le=100)]
 
 
 class ModelConfig(Config):
@@ -48,7 +50,7 @@ class ModelConfig(Config):
     device: Literal["auto", "cuda", "split", "mps", "cpu"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "nf4"] = "auto"
     max_length: PositiveInt | None = None
-    token_budget: PositiveInt = 2048
+    token_budget: Annotated[int, Field(ge=1, le=2**17)] = 2048
     trust_remote_code: bool = False
 
 
@@ -147,18 +149,28 @@ class TrainConfig(Config):
 
 
 class EvalConfig(Config):
+    """Which questions are scored, and in which prompts. Recipes, commands and the callback all use it."""
+
     tasks: Annotated[Several[Name], NotEmpty, Distinct] = ["word_picking", "general_knowledge"]
     data: Path | dict[str, Path] = {}
     subjects: dict[str, Annotated[Several[str], Distinct]] = {}
     limit: PositiveInt | None = None
     checkpoint_limit: NonNegativeInt | None = None
-    base_shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0, 5]
-    final_shots: Annotated[Several[NonNegativeInt], NotEmpty, Distinct] = [0]
+    base_shots: Shots = [0, 5]
+    final_shots: Shots = [0]
     formats: Annotated[Several[Format], NotEmpty, Distinct] = ["paren"]
     styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
-    draws: PositiveInt = 1
+    draws: Draws = 1
     demonstrations: Annotated[Several[Literal["own", "word_picking"]], NotEmpty, Distinct] = ["own"]
     seed: Seed = 0
+    columns: dict[str, str] = {}
+    answer_base: Literal[0, 1] | None = None
+    encoding: str | None = None
+
+    def prompts(self, shots: Sequence[int] = (), styles: Sequence[Style] = ()) -> list[PromptConfig]:
+        """Every combination of the settings, with other shots or styles if they are given."""
+        styles = styles or self.styles or ["plain"]
+        return prompt_grid(shots or self.base_shots, self.formats, styles, self.demonstrations, self.draws)
 
     def data_for(self, task: str) -> Path | None:
         """`data` is one folder for all tasks, or a folder for each of some."""
@@ -210,17 +222,14 @@ class Recipe(Config):
     def eval_styles(self) -> list[Style]:
         return self.eval.styles or [self.style]
 
-    def base_settings(self) -> list[PromptConfig]:
-        """All that anything is scored in. The base model gets every setting that a checkpoint gets."""
-        wanted = self.eval
-        shots = set(wanted.base_shots)
+    def base_prompts(self) -> list[PromptConfig]:
+        """Every prompt that any model is scored in. The base model gets all that its checkpoints get."""
+        shots = set(self.eval.base_shots)
         if self.schemes:
-            shots |= {*wanted.final_shots, *([] if wanted.checkpoint_limit == 0 else [0])}
-        lists = [
-            stage.styles or self.eval_styles for family in self.models.values() for stage in family.values()
-        ]
-        styles = list(dict.fromkeys(chain(*lists))) or self.eval_styles
-        return prompt_grid(sorted(shots), wanted.formats, styles, wanted.demonstrations, wanted.draws)
+            shots |= {*self.eval.final_shots, *([] if self.eval.checkpoint_limit == 0 else [0])}
+        stages = [stage for family in self.models.values() for stage in family.values()]
+        styles = dict.fromkeys(chain(*(stage.styles or self.eval_styles for stage in stages)))
+        return self.eval.prompts(sorted(shots), list(styles) or self.eval_styles)
 
     def training_keys(self) -> dict[str, Any]:
         """The dotted keys that decide what an adapter learns, apart from the model."""

@@ -1,7 +1,7 @@
 """Checked YAML: what recipes, schemes and task definitions have in common."""
 
 import typing
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -65,26 +65,33 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
-def validate(kind: type[S], content: dict[str, Any], source: str) -> S:
-    """`content` as `kind`, or one error that lists every wrong key."""
+def validate(
+    kind: type[S], content: Mapping[str, Any], source: str, names: Mapping[str, str] | None = None
+) -> S:
+    """Return `content` as `kind`, or raise one error that lists every wrong key.
+
+    `names` has what the user calls a key, where that is not the field's own name.
+    """
     try:
         return kind.model_validate(content)
     except ValidationError as error:
-        problems = dict.fromkeys(_explain(kind, problem) for problem in error.errors())
+        problems = dict.fromkeys(_explain(kind, problem, names or {}) for problem in error.errors())
         raise LabError("\n".join(f"{source}: {problem}" for problem in problems)) from error
 
 
-def _explain(kind: type[Config], problem: Any) -> str:
+def _explain(kind: type[Config], problem: Any, names: Mapping[str, str]) -> str:
     # Pydantic's path also holds list indices, and the union member that it tried, such as dict[str,Path].
-    key = ".".join(str(part) for part in problem["loc"] if isinstance(part, str) and "[" not in part)
+    key = ".".join(
+        names.get(part, part) for part in problem["loc"] if isinstance(part, str) and "[" not in part
+    )
     if problem["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {_nearest_key(key, list(_keys(kind)))}"
     if problem["type"] == "missing":
         return f"the key '{key}' is missing. Add it."
     if problem["type"] == "value_error":
         return f"{key + ': ' if key else ''}{problem['ctx']['error']}"
-    if problem["type"] == "model_type":
-        inner = [known for known in _keys(kind) if known.startswith(f"{key}.")]
+    inner = [known for known in _keys(kind) if known.startswith(f"{key}.")]
+    if problem["type"] == "model_type" and inner:
         return f"{key} is a block of keys, not {problem['input']!r}. Set one such as '{inner[0]}'."
     return f"{key} is {problem['input']!r}. {problem['msg']}."
 

@@ -113,7 +113,9 @@ def analyse(results: Sequence[Result], *, baseline: str | None = None, force: bo
 def _chosen_name(wanted: str, groups: Sequence[Group]) -> str:
     """The whole name that `wanted` stands for. Any of a name's words will do, if only one name has them."""
     names = list(dict.fromkeys(group.name for group in groups))
-    found = [wanted] if wanted in names else [name for name in names if set(wanted.split()) <= set(name.split())]
+    found = (
+        [wanted] if wanted in names else [name for name in names if set(wanted.split()) <= set(name.split())]
+    )
     if len(found) == 1:
         return found[0]
     remedy = f"It could be {' or '.join(map(repr, found))}." if found else suggestion(wanted, names)
@@ -137,7 +139,9 @@ def _baselines(group: Group, groups: Sequence[Group]) -> list[Group]:
         return [each for each in origin if not model.family or each.shots == group.shots]
     if model.parent or (model.scheme != BASE and not model.family):
         return []
-    found = [each for each in groups if each.name == group.name and group.prompt.shots and not each.prompt.shots]
+    found = [
+        each for each in groups if each.name == group.name and group.prompt.shots and not each.prompt.shots
+    ]
     if model.alias:  # Setting two models side by side is why both were given.
         first = next(each for each in groups if each.model.is_base and each.shots == group.shots)
         found += [first] if first.name != group.name else []
@@ -152,7 +156,11 @@ def _origin(group: Group, groups: Sequence[Group]) -> list[Group]:
         parent = model.parent
         if parent is None or not each.first.runs & result.runs:
             return False
-        return (each.model.family, each.model.stage) == (parent.family, parent.stage) if parent.family else each.model.id == parent.id
+        return (
+            (each.model.family, each.model.stage) == (parent.family, parent.stage)
+            if parent.family
+            else each.model.id == parent.id
+        )
 
     def is_its_base(each: Group) -> bool:
         same_weights = not each.first.fingerprint.only("weights").diff(result.fingerprint)
@@ -173,16 +181,23 @@ class _Comparer:
     def __init__(self, analysis: Analysis, force: bool) -> None:
         self._analysis, self._force = analysis, force
 
-    def add_difference(self, baseline: Group, group: Group, common_step: int | None = None, ids: Hashes | None = None) -> None:
+    def add_difference(
+        self, baseline: Group, group: Group, common_step: int | None = None, ids: Hashes | None = None
+    ) -> None:
         ids = shared_ids([*baseline.results, *group.results]) if ids is None else ids
         if not self._may_pair(baseline, group, ids):
             return
         both = f"{group.label} and {baseline.full_label}"
         most = max(result.n for result in (*baseline.results, *group.results))
         if len(ids) < most and not common_step:
-            self._note(group, f"{both} differ in questions, and are paired on the {len(ids):,} of {most:,} that they share.")
+            self._note(
+                group,
+                f"{both} differ in questions, and are paired on the {len(ids):,} of {most:,} that they share.",
+            )
         if group.prompt.shots and baseline.prompt.shots and group.draws != baseline.draws:
-            self._note(group, f"{both} differ in their number of draws, and are paired on those that they share.")
+            self._note(
+                group, f"{both} differ in their number of draws, and are paired on those that they share."
+            )
         changes = paired_changes(pairs_of(baseline, group, ids))
         self._analysis.differences.append(Difference(group, baseline, len(ids), changes, common_step))
 
@@ -194,7 +209,9 @@ class _Comparer:
             if each.group in groups and each.group.model.step and not each.group.first.method
             if not (each.group.prompt.shots or each.baseline.prompt.shots or each.group.model.family)
         ]
-        zero_shot = [r for r in self._analysis.results if task_key(r) == groups[0].task_key and not r.prompt.shots]
+        zero_shot = [
+            r for r in self._analysis.results if task_key(r) == groups[0].task_key and not r.prompt.shots
+        ]
         for same in grouped(trained, lambda each: each.baseline.name):
             base, names = same[0].baseline, {each.group.name for each in same}
             checkpoints = [result for result in zero_shot if result.model.name in names and not result.method]
@@ -212,11 +229,15 @@ class _Comparer:
         elif not (group.first.method or _origin(group, groups)):
             if model.parent or (model.scheme != BASE and not model.family):
                 wanted = "its family's first stage" if model.family else "a base of the same weights"
-                self._note(group, f"{group.name} is not paired: {wanted} was not scored in this format and style.")
+                self._note(
+                    group, f"{group.name} is not paired: {wanted} was not scored in this format and style."
+                )
 
     def note_unlike_bases(self, groups: Sequence[Group]) -> None:
         """Say why the schemes of two studies lie in different tables."""
-        bases = [group for group in groups if group.model.is_base and not (group.model.alias or group.first.method)]
+        bases = [
+            group for group in groups if group.model.is_base and not (group.model.alias or group.first.method)
+        ]
         for one, other in combinations(bases, 2):
             if one.shots != other.shots or one.first.runs & other.first.runs:
                 continue
@@ -224,8 +245,13 @@ class _Comparer:
             parts = dict(mismatch(one, other, ids).parts)
             if QUESTIONS not in parts and len(ids) < max(one.first.n, other.first.n):
                 parts["questions"] = (None, None)
-            if diff := Diff(parts | dict(one.first.fingerprint.only("weights").diff(other.first.fingerprint).parts)):
-                self._note(one, f"{one.name} and {other.name} differ in {diff.names()}. Each scheme stands against its own base only.")
+            if diff := Diff(
+                parts | dict(one.first.fingerprint.only("weights").diff(other.first.fingerprint).parts)
+            ):
+                self._note(
+                    one,
+                    f"{one.name} and {other.name} differ in {diff.names()}. Each scheme stands against its own base only.",
+                )
 
     def _add_common_step(self, base: Group, trainings: Sequence[Sequence[Result]]) -> None:
         """If the schemes stopped at different steps, also compare them at the last step that all have."""
@@ -264,7 +290,9 @@ def _curve(base: Group, checkpoints: Sequence[Result], ids: Hashes) -> Curve:
     return Curve(ordered[-1].model, base, len(ids), dict(_points(base.first, ordered, ids)))
 
 
-def _points(base: Result, checkpoints: Sequence[Result], ids: Hashes) -> Iterator[tuple[int, dict[str, float | None]]]:
+def _points(
+    base: Result, checkpoints: Sequence[Result], ids: Hashes
+) -> Iterator[tuple[int, dict[str, float | None]]]:
     start = scores_on(base, ids)
     for step, scores in [(0, start), *((each.model.step or 0, scores_on(each, ids)) for each in checkpoints)]:
         values = measure_scores(scores, intervals=False, only=CURVE_METRICS).values

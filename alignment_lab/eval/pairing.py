@@ -74,7 +74,9 @@ def mismatch(before: Group, after: Group, ids: Hashes) -> Diff:
     diffs = [_compared(one, other, ids).diff(_compared(other, one, ids)) for one, other in pairs]
     parts = {name: values for diff in diffs for name, values in diff.parts.items()}
     # Other questions always make other prompts, so naming both would only confuse.
-    return Diff({name: values for name, values in parts.items() if name != "prompts" or QUESTIONS not in parts})
+    return Diff(
+        {name: values for name, values in parts.items() if name != "prompts" or QUESTIONS not in parts}
+    )
 
 
 def _compared(result: Result, partner: Result, ids: Hashes) -> Fingerprint:

@@ -22,7 +22,7 @@ TaskKey = tuple[str, str, str]
 """A task's name, with the format and the style of its prompts. Each gets a table of its own."""
 
 _RECIPE_KEYS = ("style", "data.", "lora.", "train.", "step")
-_OF_THE_PROMPTS = ("prompts", "demonstrations")
+_OF_THE_PROMPTS = ("prompts", "demonstrations", "subjects or topic")
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +118,10 @@ def named_apart(results: Sequence[Result]) -> tuple[list[Result], list[str]]:
     """
     results = _with_differing_keys(results)
     copies = grouped(results, lambda r: (r.model.step, r.final, _content(r)))
-    results = [replace(same[0], also_in=tuple(r.file.run for r in same[1:])) if same[1:] else same[0] for same in copies]
+    results = [
+        replace(same[0], also_in=tuple(r.file.run for r in same[1:])) if same[1:] else same[0]
+        for same in copies
+    ]
     notes: list[str] = []
     runs = _run_names(results)
     ways: list[Callable[[Result], Mapping[str, JsonValue]]] = [
@@ -131,7 +134,9 @@ def named_apart(results: Sequence[Result]) -> tuple[list[Result], list[str]]:
             if diff := _first_conflict([result for result in same if result.final]):
                 clashes[_name_in_task(same[0])] = diff
                 name = same[0].model.name
-                notes.append(f"{same[0].task}: the results of {name} differ in {diff.names()}, and are kept apart.")
+                notes.append(
+                    f"{same[0].task}: the results of {name} differ in {diff.names()}, and are kept apart."
+                )
         results = [_tagged(r, tags_of(r)) if _name_in_task(r) in clashes else r for r in results]
     return results, list(dict.fromkeys(notes))
 
@@ -149,7 +154,11 @@ def conflict(one: Result, other: Result) -> Diff:
     if replace(one.prompt, draw=0) != replace(other.prompt, draw=0):
         free += ["questions", *_OF_THE_PROMPTS]
     diff = ours.without(*free).diff(theirs)
-    if not diff and (one.model.seed, one.prompt, one.method) == (other.model.seed, other.prompt, other.method):
+    if not diff and (one.model.seed, one.prompt, one.method) == (
+        other.model.seed,
+        other.prompt,
+        other.method,
+    ):
         return Diff({"their scores" if one.method is None else "their fits": (None, None)})
     return diff
 

@@ -181,7 +181,9 @@ class Predictions:
 
     def to_pandas(self) -> "DataFrame":
         """The table, with each question's `predicted` option (from 0) and the `confidence` in it."""
-        return self.table.to_pandas().assign(predicted=self.scores.predicted, confidence=self.scores.confidence)
+        return self.table.to_pandas().assign(
+            predicted=self.scores.predicted, confidence=self.scores.confidence
+        )
 
 
 @dataclass(frozen=True)

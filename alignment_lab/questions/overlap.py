@@ -9,17 +9,23 @@ from alignment_lab.questions.question import Question, Task
 
 
 def hashes(question: Question) -> list[str]:
-    """Digests of the text with its options in any order, and of the text with its right answer if known.
+    """Hash the text with its options in any order, and the text with its right answer if that is known.
 
-    Rows that share either are the same question. Letter case and spacing do not count.
+    Two rows that share any hash are the same question. Letter case and spacing do not count. If a task has
+    added an instruction, the text is hashed both with it and without.
     """
-    text, *options = (" ".join(each.casefold().split()) for each in (question.text, *question.options))
-    answered = [digest(f"{text}\0{options[question.answer]}".encode())] if question.answer >= 0 else []
-    return [digest("\0".join([text, *sorted(options)]).encode()), *answered]
+    options = [_folded(option) for option in question.options]
+    texts = dict.fromkeys([question.text.removesuffix(question.instruction), question.text])
+    found = []
+    for text in map(_folded, texts):
+        found.append(digest("\0".join([text, *sorted(options)]).encode()))
+        if question.answer >= 0:
+            found.append(digest(f"{text}\0{options[question.answer]}".encode()))
+    return found
 
 
 def all_hashes(questions: Iterable[Question]) -> set[str]:
-    return {mark for question in questions for mark in hashes(question)}
+    return {each for question in questions for each in hashes(question)}
 
 
 def without_hashes(questions: Iterable[Question], taken: Collection[str]) -> list[Question]:
@@ -32,16 +38,20 @@ def without(questions: Iterable[Question], others: Iterable[Question]) -> list[Q
 
 
 def decontaminate(task: Task, trained: Collection[str]) -> Task:
-    """The task less the questions and demonstrations that have any of these marks."""
+    """Remove the questions and demonstrations that have any of these hashes."""
     if not trained:
         return task
-    questions, shown = (
-        tuple(without_hashes(each, trained)) for each in (task.questions, task.demonstrations)
-    )
+    questions = without_hashes(task.questions, trained)
     if not questions:
         raise LabError(
             f"Every question of {task.name} is trained on. Raise data.test_questions, or score others."
         )
-    left_out = len(task.questions) - len(questions)
-    notes = [task.partial, f"without {left_out:,} trained questions" if left_out else ""]
-    return replace(task, questions=questions, demonstrations=shown, partial=", ".join(filter(None, notes)))
+    return replace(
+        task.keeping(questions),
+        demonstrations=tuple(without_hashes(task.demonstrations, trained)),
+        n_trained=len(task.questions) - len(questions),
+    )
+
+
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())

@@ -1,5 +1,6 @@
 """A multiple-choice question, and a task made of them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
@@ -42,3 +43,11 @@ class Task:
     """What the prompt's first line names for questions without a subject."""
     partial: str = ""
     """What is missing, such as '3 of 57 subjects', when this is not the whole task."""
+    n_trained: int = 0
+    """How many questions were left out because a model was trained on them."""
+    population: tuple[Question, ...] = ()
+    """The questions before any were left out, if some were."""
+
+    def keeping(self, questions: Iterable[Question]) -> "Task":
+        """The task with only these of its questions. Seeded samples of it stay as near the same as they can."""
+        return replace(self, questions=tuple(questions), population=self.population or self.questions)

@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def stratified_order(questions: Sequence[Question], seed: int | str) -> list[Question]:
-    """A seeded order of which every head is a sample stratified by subject, and then by answer."""
+    """Shuffle so that the first k, for any k, are a sample stratified by subject and then by answer."""
     rng = random.Random(seed)
     shuffled = rng.sample(list(questions), len(questions))
     subjects = _grouped(shuffled, lambda question: question.subject).values()
@@ -22,33 +22,40 @@ def stratified_order(questions: Sequence[Question], seed: int | str) -> list[Que
 
 
 def sample(task: Task, limit: int | None, seed: int) -> Task:
-    """At most `limit` questions, in the task's order. A smaller limit gives a subset of a larger one."""
+    """Keep at most `limit` questions, in the task's order. A smaller limit gives a subset of a larger one."""
     if limit is None or limit >= len(task.questions):
         return task
-    chosen = {question.id for question in stratified_order(task.questions, seed)[:limit]}
-    return replace(task, questions=tuple(question for question in task.questions if question.id in chosen))
+    chosen = {
+        question.id for question in _first_still_in(task, task.population or task.questions, seed, limit)
+    }
+    return task.keeping(question for question in task.questions if question.id in chosen)
 
 
 def hold_out(task: Task, count: int, seed: int) -> Task:
     """Give a task that has no demonstrations `count` of its own questions, which are then not scored."""
     if task.demonstrations or not count:
         return task
-    distinct = {hashes(question)[-1]: question for question in task.questions}
-    if count >= len(distinct):
+    distinct = {hashes(question)[-1]: question for question in task.population or task.questions}
+    *held, _ = _first_still_in(task, list(distinct.values()), f"held out {seed}", count + 1)
+    if len(held) < count:
         raise LabError(
             f"{task.name} has no demonstrations of its own, so {count} of its questions must be held out, "
-            f"but it has only {len(distinct)}. Ask for fewer shots, or add questions."
+            f"but it has only {len(held) + 1}. Ask for fewer shots, or add questions."
         )
-    held = stratified_order(list(distinct.values()), f"held out {seed}")[:count]
-    return replace(
-        task,
-        questions=tuple(without(task.questions, held)),
-        demonstrations=tuple(replace(question, subject="") for question in held),
-    )
+    demonstrations = tuple(replace(question, subject="") for question in held)
+    return replace(task.keeping(without(task.questions, held)), demonstrations=demonstrations)
+
+
+def _first_still_in(
+    task: Task, population: Sequence[Question], seed: int | str, count: int
+) -> list[Question]:
+    """The order is drawn over the whole population, so leaving some questions out does not redraw the rest."""
+    present = {question.id for question in task.questions}
+    return [question for question in stratified_order(population, seed) if question.id in present][:count]
 
 
 def demonstrations(task: Task, shots: int, draw: int, seed: int) -> dict[str, tuple[Question, ...]]:
-    """For each subject, `shots` demonstrations, none of which is a question that they precede.
+    """Choose `shots` demonstrations for each subject. None of them is a question that it will precede.
 
     Draw 0 is the task's standard set, if it has one. Draws share no demonstration while the supply lasts.
     """
@@ -75,7 +82,7 @@ def demonstrations(task: Task, shots: int, draw: int, seed: int) -> dict[str, tu
 
 
 def pooled(task: Task) -> Task:
-    """The task as one subject, so that a single set of demonstrations serves all its questions."""
+    """Treat the task as one subject, so that a single set of demonstrations serves all its questions."""
     subjects = {question.subject for question in task.questions}
     own = tuple(question for question in task.demonstrations if question.subject in subjects)
     return replace(
@@ -88,6 +95,7 @@ def pooled(task: Task) -> Task:
 
 
 def of_subjects(task: Task, subjects: Sequence[str]) -> Task:
+    """Keep the questions of these subjects, or of all if none is named."""
     known = {question.subject for question in task.questions}
     for unknown in set(subjects) - known:
         raise LabError(f"{task.name} has no subject '{unknown}'. {suggestion(unknown, known)}")
@@ -117,7 +125,7 @@ def _grouped(questions: Sequence[Question], key: Callable[[Question], K]) -> dic
 
 
 def _interleave(groups: Sequence[list[Question]]) -> list[Question]:
-    """One from each group, and from there on each in proportion to its size (the Sainte-Lague rule)."""
+    """Take one from each group, and then from each in proportion to its size (the Sainte-Lague rule)."""
     ranked = [
         ((rank + 0.5) / len(group) if rank else 0.0, question)
         for group in groups

@@ -1,19 +1,23 @@
 """Run directories with made-up scores, for what reads runs and needs no model."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pyarrow as pa
 from scipy.special import log_softmax, softmax
 
-from alignment_lab.contenders import Checkpoint, Contender, Entry
-from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.summary import summarize
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.eval.measures import measure_scores
+from alignment_lab.eval.predictions import Predictions, PredictionsFile
+from alignment_lab.eval.results import Result, record
 from alignment_lab.hashing import digest
-from alignment_lab.runs import Run
+from alignment_lab.runs.fingerprint import Fingerprint
+from alignment_lab.runs.model_ref import ModelRef
+from alignment_lab.runs.run import Run
 
 HOSTILE = '<img src="x" onerror="alert(1)"><script>document.title="run"</script> & $\\nonsense{$'
-RECIPE = {"train": {"learning_rate": 1e-4}, "eval": {"limit": None}}
+TRAINING = {"scheme": "made up", "train.learning_rate": 1e-4}
 
 
 @cache
@@ -25,71 +29,72 @@ def world(n):
 
 
 def scored(
-    run,
-    who,
-    sharpness=1.0,
-    *,
-    step=0,
-    n=200,
-    only=None,
-    final=True,
-    mass=1.0,
-    identifier=0.5,
-    text="Question",
-    preamble="",
-    answers=None,
-    **about,
-):
+    run, who, sharpness=1.0, *, step=0, n=200, only=None, final=True, mass=1.0, identifier=0.5, text="Question",
+    preamble="", answers=None, model="m", weights="w", precision="fp32", task="quiz", partial="", n_trained=0,
+    skipped=(), **prompt,
+):  # fmt: skip
     """Store the scores of a model whose logits are `sharpness` times the calibrated ones."""
     logits, right = world(n)
-    answers = right if answers is None else answers
-    about = {
-        "model": "m", **who.labels(), "step": step, "precision": "fp32", "weights": "w", "task": "quiz",
-        "shots": 0, "format": "paren", "style": "plain", "demonstrations": "own", "draw": 0, "partial": "",
-        "skipped": [],
-    } | about  # fmt: skip
+    answers, prompt = right if answers is None else answers, PromptConfig(**prompt)
     table = pa.table(
         {
             "id": [f"q{i}" for i in range(n)],
             "subject": [("odd", "even")[i % 2 == 0] for i in range(n)],
             "question": [f"{text} {i}" for i in range(n)],
-            "prompt": [f"{preamble}{about['shots']} {about['draw']} {text} {i}" for i in range(n)],
+            "prompt": [f"{preamble}{prompt.shots} {prompt.draw} {text} {i}" for i in range(n)],
             "options": [["w", "x", "y", text]] * n,
             "answer": answers,
-            "shots_used": [about["shots"]] * n,
+            "shots_used": [prompt.shots] * n,
             "letter_logprobs": (log_softmax(sharpness * logits, axis=1) + np.log(mass)).tolist(),
             "format_logprob": pa.array(
-                [None if about["format"] == "bare" else np.log(identifier)] * n, pa.float64()
+                [None if prompt.format == "bare" else np.log(identifier)] * n, pa.float64()
             ),
             "instead_of_identifier": pa.nulls(n, pa.string()),
             "instead_of_letter": pa.nulls(n, pa.string()),
         }
     )
     table = table if only is None else table.take(list(only))
-    key = digest(about, sharpness, mass, n, str(only), text, preamble, np.asarray(answers).tolist())
-    path = run.predictions_file(Checkpoint(who, step), about["task"], key)
-    predictions = Predictions(table, about | {"predictions": path.relative_to(run.path).as_posix()})
+    questions = digest(n, str(only), text, np.asarray(answers).tolist())
+    adapter = digest(who.label, step, sharpness) if step != 0 else None
+    parts = {"weights": weights, "precision": precision, "adapter": adapter, "questions": questions}
+    parts["prompts"] = digest(questions, preamble, str(prompt))
+    who = replace(who, model=model, step=step)
+    path = run.predictions_file(who, task, digest(parts, sharpness, mass))
+    predictions = Predictions(
+        table, who, task, prompt, Fingerprint(parts), partial, n_trained, tuple(skipped)
+    )
     predictions.save(path)
-    return summarize(predictions) | {"final": final}
+    base = None if final else measure_scores(predictions.scores, intervals=False)
+    return Result.of(
+        predictions, PredictionsFile(run.path, path.relative_to(run.path).as_posix()), final=final, base=base
+    )
 
 
 class MadeUp:
+    """A run directory that is filled model by model. `common` holds options of `scored` for all of them."""
+
     def __init__(self, path, kind="study", **common):
         self.run, self.path, self.common = Run(path, kind), path, common
-        self.run.begin("alignment-lab study made-up", {"schemes": ["made-up"]})
+        self.run.begin("alignment-lab study made-up", recipe={"schemes": ["made-up"]})
 
-    def add(self, who, *rows, recipe=RECIPE):
+    def add(self, who, *rows):
         """Each of `rows` is the options of `scored`."""
-        made = [scored(self.run, who, **(self.common | options)) for options in rows or [{}]]
-        self.run.record_entry(Entry(who, recipe, made))
+        results = [scored(self.run, who, **(self.common | options)) for options in rows or [{}]]
+        record(self.run, results[-1].model, {}, results)
         return self
 
-    def base(self, *rows):
-        return self.add(Contender(), *rows)
+    def base(self, *rows, variant=None):
+        alias = self.common.get("model", "m") if self.run.kind == "eval" else None
+        return self.add(ModelRef("m", variant=variant or {}, alias=alias), *rows)
 
-    def scheme(self, name, sharpness, seed=0, step=8, variant=None, recipe=RECIPE, **options):
-        row = {"sharpness": sharpness, "step": step, **options}
-        return self.add(Contender(name, seed, variant or {}), row, recipe=recipe)
+    def stage(self, family, stage, *rows, first="pre-trained"):
+        parent = None if stage == first else ModelRef("m", family=family, stage=first)
+        return self.add(ModelRef("m", family=family, stage=stage, parent=parent), *rows)
+
+    def scheme(self, name, sharpness, seed=0, step=8, variant=None, training=TRAINING, **options):
+        return self.add(
+            self._trained(name, seed, variant, training), {"sharpness": sharpness, "step": step, **options}
+        )
 
     def trained(self, name, steps, seed=0, variant=None, rate=0.1, subset=range(150, 110, -1)):
         """A scheme that sharpens by `rate` each step. All but its last checkpoint answer `subset`."""
@@ -97,4 +102,13 @@ class MadeUp:
             {"sharpness": 1 + rate * step, "step": step, "identifier": 1 - 0.5 / (1 + step)} for step in steps
         ]
         early = [row | {"only": subset, "final": False} for row in rows[:-1]]
-        return self.add(Contender(name, seed, variant or {}), *early, rows[-1])
+        return self.add(self._trained(name, seed, variant, TRAINING), *early, rows[-1])
+
+    def _trained(self, name, seed, variant, training):
+        variant = variant or {}
+        parent = ModelRef(
+            "m", variant={key: value for key, value in variant.items() if key.startswith("model.")}
+        )
+        return ModelRef(
+            "m", name, seed, variant, parent=parent, training=Fingerprint(training | variant | {"seed": seed})
+        )

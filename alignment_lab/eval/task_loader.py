@@ -1,0 +1,74 @@
+"""Reading the tasks that were asked for and choosing their questions, before any model loads."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.config.recipe import DataConfig, EvalConfig
+from alignment_lab.data_gen.word_picking import TASK_NAME, word_picking_task
+from alignment_lab.errors import LabError
+from alignment_lab.questions.eval_sets import EvalSet, make_eval_sets
+from alignment_lab.questions.overlap import decontaminate
+from alignment_lab.questions.question import Task
+from alignment_lab.questions.sampling import of_subjects
+from alignment_lab.questions.tasks import QuestionSource, load_task
+from alignment_lab.runs.fingerprint import Fingerprint
+
+
+@dataclass(frozen=True, eq=False)
+class TaskLoader:
+    config: EvalConfig
+    word_picking: DataConfig = field(default_factory=DataConfig)
+    """How the task `word_picking` is generated."""
+    in_memory: "QuestionSource | None" = None
+    """Questions that the caller passed as a table. The config then names this one task."""
+
+    def tasks(self, trained: Collection[str] = ()) -> list[Task]:
+        """The tasks, without the questions whose hashes are in `trained`."""
+        return [decontaminate(task, trained) for task in self._whole_tasks]
+
+    def eval_sets(self, tasks: Sequence[Task], prompts: Sequence[PromptConfig]) -> list[EvalSet]:
+        """Every task with every prompt."""
+        limit, seed = self.config.limit, self.config.seed
+        return [
+            eval_set
+            for task in tasks
+            for eval_set in make_eval_sets(task, prompts, limit, seed, lambda: self._word_picking)
+        ]
+
+    def fingerprint(self, eval_sets: Sequence[EvalSet]) -> Fingerprint:
+        """For each task, all that decides which questions and demonstrations its results are on."""
+        options = self.config.model_dump(include={"limit", "checkpoint_limit", "seed"})
+        fingerprint = Fingerprint()
+        for eval_set in eval_sets:
+            fingerprint |= Fingerprint(options | eval_set.digests).of(eval_set.task.name)
+        return fingerprint
+
+    @cached_property
+    def _whole_tasks(self) -> list[Task]:
+        tasks: dict[str, Task] = {}
+        for entry in self.config.tasks:
+            task = self._load(entry)
+            if task.name in tasks:
+                raise LabError(
+                    f"{entry}: another task is also called '{task.name}'. Rename one of the files."
+                )
+            tasks[task.name] = of_subjects(task, self.config.subjects.get(task.name, []))
+        return list(tasks.values())
+
+    @cached_property
+    def _word_picking(self) -> Task:
+        return word_picking_task(self.word_picking, self.config.seed)
+
+    def _load(self, entry: str) -> Task:
+        if entry == TASK_NAME:
+            return self._word_picking
+        config, source = self.config, entry if self.in_memory is None else self.in_memory
+        return load_task(
+            source,
+            config.data_for(entry),
+            columns=config.columns,
+            answer_base=config.answer_base,
+            encoding=config.encoding,
+        )
