@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from alignment_lab.calibration.calibrator import Calibrator
-    from alignment_lab.commands.calibrate import calibrate, calibrate_recipe
+    from alignment_lab.commands.calibrate import calibrate
+    from alignment_lab.commands.calibrate_recipe import calibrate_recipe
     from alignment_lab.commands.compare import compare
     from alignment_lab.commands.data import generate_data
     from alignment_lab.commands.evaluate import evaluate
     from alignment_lab.commands.predict import predict
     from alignment_lab.commands.refit import refit
-    from alignment_lab.commands.rehearsal import dry_run
+    from alignment_lab.commands.dry_run import dry_run
     from alignment_lab.commands.report import write_report
     from alignment_lab.commands.show import show_examples
     from alignment_lab.commands.study import study
@@ -49,8 +50,8 @@ __all__ = [
 _HOMES = {
     "Calibrator": "calibration.calibrator",
     "calibrate": "commands.calibrate",
-    "calibrate_recipe": "commands.calibrate",
-    "dry_run": "commands.rehearsal",
+    "calibrate_recipe": "commands.calibrate_recipe",
+    "dry_run": "commands.dry_run",
     "predict": "commands.predict",
     "refit": "commands.refit",
     "CalibrationCallback": "training.callback",

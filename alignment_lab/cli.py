@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 import alignment_lab as lab
 from alignment_lab import bundled, distributed
-from alignment_lab.cli_options import given, model_options, taking, task_options, text
+from alignment_lab.cli_options import StrictCommand, given, model_options, taking, task_options, text
 from alignment_lab.errors import LabError
 
 app = typer.Typer(
@@ -49,12 +49,13 @@ Out = Annotated[Path | None, Option(metavar="DIR", help="The run directory. What
 RunDir = Annotated[Path, Argument(metavar="RUN_DIR", help="Finished or not.")]
 ModelName = Annotated[str, text("ID|DIR", "A causal language model.")]
 Methods = Annotated[
-    list[str] | None, text("NAME", "Some of: temperature, constant, kde, base-kl, daca.", "--method")
+    list[str] | None,
+    text("NAME", "Some of: temperature, constant, kde, isotonic, base-kl, daca.", "--method"),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the rows as one JSON list, and nothing else.")]
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def study(
     recipe: RecipeName,
     overrides: Overrides = None,
@@ -67,15 +68,15 @@ def study(
 ) -> None:
     """Generate the data, train each scheme, score every checkpoint and compare."""
     if dry_run:
-        forecast = lab.dry_run(recipe, overrides or (), out=out)
-        print(json.dumps(asdict(forecast), default=str) if as_json else forecast.text())
-        raise typer.Exit(1 if forecast.problems else 0)
+        plan = lab.dry_run(recipe, overrides or (), out=out)
+        print(json.dumps(asdict(plan), default=str) if as_json else plan.text())
+        raise typer.Exit(1 if plan.problems else 0)
     with redirect_stdout(sys.stderr):
         results = lab.study(recipe, overrides or (), out=out, train=not no_train)
     _print_results(results, as_json)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def data(
     recipe: RecipeName,
     out: Annotated[Path, Option(metavar="DIR", help="Where <scheme>.jsonl goes.")],
@@ -86,7 +87,7 @@ def data(
         print(path)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def show(
     recipe: RecipeName,
     overrides: Overrides = None,
@@ -108,7 +109,7 @@ def show(
     print("Each [token] in square brackets carries loss.")
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def train(
     recipe: RecipeName,
     scheme: Annotated[
@@ -124,7 +125,7 @@ def train(
         print(checkpoint.adapter)
 
 
-@app.command("eval")
+@app.command("eval", cls=StrictCommand)
 @taking(task_options, model_options)
 def evaluate(model: ModelName, out: Out = None, as_json: AsJson = False, **options: Any) -> None:
     """Measure the accuracy and calibration of any model or adapter."""
@@ -135,7 +136,7 @@ def evaluate(model: ModelName, out: Out = None, as_json: AsJson = False, **optio
     _print_results(results, as_json)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 @taking(task_options, model_options)
 def calibrate(
     recipe: Annotated[
@@ -180,7 +181,7 @@ def calibrate(
     _print_results(results, as_json)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def refit(
     run: Annotated[Path, Argument(metavar="RUN_DIR", help="What calibrate wrote.")],
     methods: Methods = None,
@@ -190,7 +191,7 @@ def refit(
     _print_results(lab.refit(run, **given({"methods": methods})), as_json)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 @taking(model_options)
 def predict(
     model: ModelName,
@@ -212,22 +213,29 @@ def predict(
     print(out or "\n".join(map(json.dumps, answers)))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def compare(
     runs: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="Finished or not.")],
     by: Annotated[str | None, text("KEY", "Lay a sweep out along this key: learning_rate.")] = None,
+    baseline: Annotated[str | None, text("NAME", "Set every model against this one, not its base.")] = None,
     format: Annotated[str, text("NAME", "text (default), markdown, csv, latex or json.")] = "text",
+    absolute: Annotated[bool, Option("--absolute", help="Show the values, not their changes.")] = False,
     force: Annotated[bool, Option("--force", help="Pair even if prompts or precision differ.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Set each scheme against its base model, with paired intervals."""
-    comparison, format = lab.compare(runs, by=by, force=force), "json" if as_json else format
-    print(comparison.table(format))
+    if as_json and format not in ("text", "json"):
+        raise LabError(f"--json and --format {format} ask for different output. Give one of them.")
+    comparison, format = (
+        lab.compare(runs, by=by, baseline=baseline, force=force),
+        "json" if as_json else format,
+    )
+    print(comparison.table(format, absolute=absolute))
     for caution in comparison.cautions if format in ("csv", "json") else ():
         print(f"! {caution}", file=sys.stderr)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def report(
     run: RunDir,
     pdf: Annotated[bool, Option("--pdf", help="Save each figure as PDF too.")] = False,
@@ -237,7 +245,7 @@ def report(
     _print_results(lab.write_report(run, pdf=pdf), as_json)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def track(
     run: RunDir,
     mode: Annotated[str | None, text("offline|online", "Otherwise WANDB_MODE, or offline.")] = None,
@@ -257,15 +265,15 @@ def track(
     print("\n".join(lab.track(run, **given(options))))
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def where(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Print the run directory that a recipe uses when no --out is given."""
-    from alignment_lab.commands.opening import open_study
+    from alignment_lab.studies.study import open_study
 
     print(open_study(recipe, overrides or (), None).run.path)
 
 
-@app.command()
+@app.command(cls=StrictCommand)
 def copy(
     out: Annotated[Path, Argument(metavar="DIR", help="A folder to hold recipes/, data_gen/ and eval/.")],
 ) -> None:

@@ -1,171 +1,162 @@
-"""Which prompts each of the two models must answer, to calibrate one task in one setting."""
+"""Which prompts each of the two models must answer, to calibrate one task with one kind of prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Annotated
-
-from pydantic import Field, NonNegativeInt, PositiveInt
 
 from alignment_lab.calibration.calibrator import WHOLE_TASK
-from alignment_lab.calibration.methods import FROM_BASE, FROM_LABELS, METHODS, Method
-from alignment_lab.calibration.orders import IN_ORDERS, asked_in_orders, heads, orders
-from alignment_lab.config.prompt import PromptConfig, prompt_grid
-from alignment_lab.config.recipe import Distinct, Name, NotEmpty
-from alignment_lab.config.schema import Several
-from alignment_lab.contenders import trained_marks
+from alignment_lab.calibration.config import CalibrationConfig
+from alignment_lab.calibration.methods import METHODS
+from alignment_lab.calibration.orders import IN_ORDERS, asked_in_orders, orders, prefixes
+from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.errors import LabError
-from alignment_lab.eval.assignments import assign_all
-from alignment_lab.eval.options import EvalOptions
+from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.progress import say
 from alignment_lab.questions.eval_sets import EvalSet
-from alignment_lab.questions.files import read_questions
 from alignment_lab.questions.overlap import without, without_hashes
 from alignment_lab.questions.question import Question, Task
 from alignment_lab.questions.sampling import demonstrations, hold_out, pooled
 
-Examples = dict[str, tuple[Question, ...]]
+Examples = Mapping[str, tuple[Question, ...]]
 """By subject, or under `WHOLE_TASK`."""
-
-
-class CalibrateOptions(EvalOptions):
-    base: Name | None = None
-    base_revision: str | None = None
-    methods: Annotated[Several[Method], NotEmpty, Distinct] | None = None
-    examples: Annotated[int, Field(ge=1, le=64)] = 5
-    orders: Annotated[int, Field(ge=1, le=5040)] = 120
-    draws: PositiveInt = 3
-    per_subject: bool = False
-    unlabelled: Path | None = None
-    base_shots: NonNegativeInt | None = None
-
-    def chosen_methods(self) -> list[Method]:
-        """`none` is always among them, since gains are judged against it."""
-        wanted = self.methods or [method for method in METHODS if self.base or method not in FROM_BASE]
-        return [method for method in METHODS if method == "none" or method in wanted]
 
 
 @dataclass(frozen=True)
 class Case:
     scored: EvalSet
-    """The aligned model on the questions that are reported."""
+    """For the aligned model: the questions that are reported."""
     base_scored: EvalSet | None
     topic: str
     shown: Examples
     """The demonstrations of `scored`, and under `WHOLE_TASK` those for any other subject."""
     examples: list[Examples]
-    """For each draw, as are the lists below. They are empty where no method needs them."""
+    """For each draw, as are the lists below. A list is empty if no method needs it."""
     labelled: list[EvalSet] = field(default_factory=list)
     matched: list[EvalSet] = field(default_factory=list)
+    """The prompts on which the aligned model is matched to the base, which answers `base_matched`."""
     base_matched: list[EvalSet] = field(default_factory=list)
 
+    @property
+    def of_aligned(self) -> list[EvalSet]:
+        return [self.scored, *self.labelled, *self.matched]
 
-def plan_cases(options: CalibrateOptions) -> list[Case]:
-    methods = options.chosen_methods()
-    if options.base is None and set(methods) & set(FROM_BASE):
-        raise LabError("base-kl and daca match the pre-trained model. Name it with --base.")
-    if options.unlabelled and not set(methods) & set(FROM_BASE):
-        raise LabError("Only base-kl and daca use --unlabelled. Choose one of them, and give --base.")
-    if (options.base_shots or 0) > options.examples:
-        raise LabError(
-            "The base model's shots are among the examples. Lower --base-shots or raise --examples."
-        )
-    grid = prompt_grid(options.shots, options.format, options.style, options.demonstrations, draws=1)
-    cases = []
-    for task in options.tasks():
-        # A task with no demonstration split gives up at most half its questions for further draws.
-        draws = max(1, min(options.draws, len(task.questions) // (2 * options.examples)))
-        whole = hold_out(task, max(draws * options.examples, *options.shots), options.seed)
-        examples, unlabelled = _draw_examples(whole, options), _unlabelled(whole, options)
-        cases += [_case(whole, setting, examples, unlabelled, options) for setting in grid]
-    return cases
+    @property
+    def of_base(self) -> list[EvalSet]:
+        return [self.base_scored, *self.base_matched] if self.base_scored else []
 
 
-def _draw_examples(task: Task, options: CalibrateOptions) -> list[Examples]:
-    """No example is a question of the task. Draws that would repeat an earlier one are left out."""
-    if options.per_subject:
+@dataclass(frozen=True)
+class CasePlanner:
+    loader: TaskLoader
+    config: CalibrationConfig
+    methods: Sequence[str]
+    trained: Collection[str]
+    """Hashes of the questions that the aligned model was trained on."""
+    unlabelled: Task | None = None
+
+    def cases(self) -> list[Case]:
+        config, cases = self.config, []
+        if self.unlabelled and not self._needs("base"):
+            raise LabError("Only base-kl and daca use --unlabelled. Choose one of them, and give --base.")
+        if config.base_shots is not None and not self._needs("base"):
+            raise LabError("Only base-kl and daca use --base-shots. Choose one of them, and give --base.")
+        if (config.base_shots or 0) > config.examples:
+            raise LabError(
+                "The base model's shots are among the examples. Lower --base-shots or raise --examples."
+            )
+        prompts = self.loader.config.prompts()
+        for task in self.loader.tasks(self.trained):
+            # A task with no demonstrations of its own gives up at most half its questions for further draws.
+            draws = max(1, min(config.draws, len(task.questions) // (2 * config.examples)))
+            whole = hold_out(
+                task, max(draws * config.examples, *(each.shots for each in prompts)), self._seed
+            )
+            examples, unlabelled = self._draw_examples(whole), self._unlabelled_for(whole)
+            cases += [self._case(whole, prompt, examples, unlabelled) for prompt in prompts]
+        return cases
+
+    @property
+    def _seed(self) -> int:
+        return self.loader.config.seed
+
+    def _needs(self, what: str) -> bool:
+        return any(METHODS[name].needs == what for name in self.methods)
+
+    def _draw_examples(self, task: Task) -> list[Examples]:
+        """No example is a question of the task. A draw that would repeat an earlier one is left out."""
+        config = self.config
         lacking = {q.subject for q in task.questions} - ({q.subject for q in task.demonstrations} - {""})
-        if lacking:
+        if config.per_subject and lacking:
             raise LabError(
                 f"{task.name} has no demonstrations of the subject '{min(lacking)}', so it cannot be fitted "
                 "per subject. Add some, or leave out --per-subject."
             )
-    source = task if options.per_subject else pooled(task)
-    source = replace(source, demonstrations=tuple(without(source.demonstrations, task.questions)))
-    drawn = (demonstrations(source, options.examples, draw, options.seed) for draw in range(options.draws))
-    distinct: dict[tuple[frozenset[Question], ...], Examples] = {}
-    for each in drawn:
-        distinct.setdefault(tuple(map(frozenset, each.values())), each)
-    if len(distinct) < options.draws:
-        say(f"{task.name} has examples for {len(distinct)} of the {options.draws} draws.")
-    return list(distinct.values())
+        source = task if config.per_subject else pooled(task)
+        source = replace(source, demonstrations=tuple(without(source.demonstrations, task.questions)))
+        distinct: dict[tuple[frozenset[Question], ...], Examples] = {}
+        for draw in range(config.draws):
+            drawn = demonstrations(source, config.examples, draw, self._seed)
+            distinct.setdefault(tuple(map(frozenset, drawn.values())), drawn)
+        if len(distinct) < config.draws:
+            say(f"{task.name} has examples for {len(distinct)} of the {config.draws} draws.")
+        return list(distinct.values())
 
-
-def _unlabelled(task: Task, options: CalibrateOptions) -> Sequence[Question]:
-    if options.unlabelled is None:
-        return ()
-    columns = {ours: theirs for ours, theirs in options.columns.items() if ours != "answer"}
-    read = read_questions(options.unlabelled, columns=columns, labelled=False)
-    kept = without_hashes(
-        without(read, [*task.questions, *task.demonstrations]), trained_marks(options.adapter)
-    )
-    if not kept:
-        raise LabError(
-            f"{options.unlabelled}: every question is in {task.name} or trained on. Give other questions."
-        )
-    if len(kept) < len(read):
-        say(f"{options.unlabelled}: left out {len(read) - len(kept):,} in {task.name} or trained on.")
-    lacking = {q.subject for q in task.questions} - {q.subject for q in kept}
-    if options.per_subject and lacking:
-        raise LabError(
-            f"{options.unlabelled} has no question of the subject '{min(lacking)}'. "
-            "Add some, or leave out --per-subject."
-        )
-    return kept
-
-
-def _case(
-    task: Task,
-    setting: PromptConfig,
-    examples: list[Examples],
-    unlabelled: Sequence[Question],
-    options: CalibrateOptions,
-) -> Case:
-    """The pre-trained model always gets the plain style, as it has no chat template."""
-    methods, as_one = set(options.chosen_methods()), pooled(task)
-    base_setting = PromptConfig(
-        options.examples if options.base_shots is None else options.base_shots, setting.format
-    )
-    uses_base = bool(methods & set(FROM_BASE))
-    scored, *base_scored = assign_all(
-        [task], [setting, *[base_setting] * uses_base], options.choice(), options.word_picking
-    )
-    shown = dict(scored.shown)
-    sets = set(shown.values())
-    shown[WHOLE_TASK] = (
-        sets.pop() if len(sets) == 1 else demonstrations(as_one, setting.shots, 0, options.seed)[""]
-    )
-    case = Case(scored, base_scored[0] if uses_base else None, as_one.topic, shown, examples)
-
-    whole_orders = orders(options.examples, options.orders, options.seed)
-    for draw, drawn in enumerate(examples):
-        ordered = PromptConfig(options.examples - 1, setting.format, setting.style, IN_ORDERS, draw)
-        if methods & set(FROM_LABELS) or (uses_base and not unlabelled):
-            case.labelled.append(asked_in_orders(as_one, drawn, heads(whole_orders), ordered))
-        if uses_base and unlabelled:
-            own = replace(as_one, name=f"{task.name}-unlabelled", questions=tuple(unlabelled), partial="")
-            case.matched.append(EvalSet(own, setting, _by_subject(unlabelled, shown)))
-            taught = replace(base_setting, demonstrations="examples", draw=draw if base_setting.shots else 0)
-            case.base_matched.append(EvalSet(own, taught, _by_subject(unlabelled, drawn)))
-        elif uses_base:
-            # The last positions are among the heads, so the aligned model need not be asked again.
-            case.matched.append(case.labelled[-1])
-            case.base_matched.append(
-                asked_in_orders(as_one, drawn, whole_orders, replace(ordered, style="plain"))
+    def _unlabelled_for(self, task: Task) -> Sequence[Question]:
+        """The unlabelled questions with the task's instruction, less those that it has or that were trained."""
+        if self.unlabelled is None:
+            return ()
+        name, given = self.unlabelled.name, self.unlabelled.questions
+        asked = [question.with_instruction(task.instruction) for question in given]
+        kept = without_hashes(without(asked, [*task.questions, *task.demonstrations]), self.trained)
+        if not kept:
+            raise LabError(f"{name}: every question is in {task.name} or trained on. Give other questions.")
+        if len(kept) < len(given):
+            say(
+                f"{name}: left out {len(given) - len(kept):,} questions that are in {task.name} or trained on."
             )
-    return case
+        lacking = {q.subject for q in task.questions} - {q.subject for q in kept}
+        if self.config.per_subject and lacking:
+            raise LabError(
+                f"{name} has no question of the subject '{min(lacking)}'. Add some, or leave out --per-subject."
+            )
+        return kept
+
+    def _case(
+        self, task: Task, prompt: PromptConfig, examples: list[Examples], unlabelled: Sequence[Question]
+    ) -> Case:
+        """The pre-trained model always gets the plain style, as it has no chat template."""
+        config, as_one, uses_base = self.config, pooled(task), self._needs("base")
+        base_prompt = PromptConfig(
+            config.examples if config.base_shots is None else config.base_shots, prompt.format
+        )
+        scored, *base_scored = self.loader.eval_sets([task], [prompt, base_prompt] if uses_base else [prompt])
+        sets = set(scored.shown.values())
+        for_others = (
+            sets.pop() if len(sets) == 1 else demonstrations(as_one, prompt.shots, 0, self._seed)[WHOLE_TASK]
+        )
+        shown = {**scored.shown, WHOLE_TASK: for_others}
+        case = Case(scored, base_scored[0] if uses_base else None, as_one.topic, shown, examples)
+
+        all_orders = orders(config.examples, config.orders, self._seed)
+        for draw, drawn in enumerate(examples):
+            ordered = PromptConfig(config.examples - 1, prompt.format, prompt.style, IN_ORDERS, draw)
+            if self._needs("labels") or (uses_base and not unlabelled):
+                case.labelled.append(asked_in_orders(as_one, drawn, prefixes(all_orders), ordered))
+            if uses_base and unlabelled:
+                own = Task(f"{task.name}-unlabelled", tuple(unlabelled), topic=as_one.topic)
+                taught = replace(
+                    base_prompt, demonstrations="examples", draw=draw if base_prompt.shots else 0
+                )
+                case.matched.append(EvalSet(own, prompt, _by_subject(unlabelled, shown)))
+                case.base_matched.append(EvalSet(own, taught, _by_subject(unlabelled, drawn)))
+            elif uses_base:
+                # The whole orders are among the prefixes, so the aligned model need not be asked again.
+                case.matched.append(case.labelled[-1])
+                case.base_matched.append(
+                    asked_in_orders(as_one, drawn, all_orders, replace(ordered, style="plain"))
+                )
+        return case
 
 
 def _by_subject(questions: Sequence[Question], shown: Examples) -> Examples:
-    other = shown.get(WHOLE_TASK) or next(iter(shown.values()))
-    return {question.subject: shown.get(question.subject, other) for question in questions}
+    for_others = shown.get(WHOLE_TASK) or next(iter(shown.values()))
+    return {question.subject: shown.get(question.subject, for_others) for question in questions}

@@ -1,6 +1,6 @@
 """Reading the results of a run directory back, each calibrated one with its calibrator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -14,7 +14,7 @@ from alignment_lab.eval.predictions import PredictionsFile
 from alignment_lab.eval.results import NONE, Calibration, Draw, FitWarning, Result, Teacher
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
-from alignment_lab.runs.run import Run
+from alignment_lab.runs.run import Run, StoredRows
 from alignment_lab.storage import damaged_if_failing
 
 Row = Mapping[str, Any]
@@ -22,10 +22,10 @@ _COUNTS = ("n_trained", "n_skipped", "n_fewer_shots")
 _ALWAYS_DEFINED = ("accuracy", "confidence", "ece", "ece_floor_95", "letter_mass", "chance")
 
 
-def read_results(run: Run) -> list[Result]:
-    """Every result that the directory holds so far, in the order in which the models were scored."""
+def read_results(run: Run, only: Sequence[StoredRows] | None = None) -> list[Result]:
+    """Every result that the directory holds so far, or those in `only`, in the order of scoring."""
     open_file, results = cache(partial(PredictionsFile, run.path)), []
-    for stored in run.stored_rows():
+    for stored in run.stored_rows() if only is None else only:
         with damaged_if_failing(stored.path):
             results += [_result(row, stored.model, open_file) for row in stored.rows]
     return results

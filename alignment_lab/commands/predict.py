@@ -1,143 +1,155 @@
 """`alignment-lab predict`: answers to unlabelled questions, each with its calibrated confidence."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import Field
 
 from alignment_lab import distributed
-from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator
-from alignment_lab.calibration.methods import fit
+from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, MeantFor
+from alignment_lab.config.keywords import Device, PathLike, Precision, config_of
 from alignment_lab.config.prompt import Format, PromptConfig, Style
-from alignment_lab.config.schema import validate
+from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
-from alignment_lab.eval.options import ModelOptions
+from alignment_lab.eval.evaluator import model_fingerprint
+from alignment_lab.eval.model_source import ModelSource, OpenModel
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.progress import progress, say
 from alignment_lab.questions.eval_sets import EvalSet
-from alignment_lab.questions.files import read_questions
 from alignment_lab.questions.question import LETTERS, Question, Task
-from alignment_lab.report.records import check_suffix, write_records
+from alignment_lab.questions.tasks import QuestionSource, read_questions
+from alignment_lab.report.answers import Answers, answers_destination
+from alignment_lab.runs.fingerprint import Fingerprint
 
 if TYPE_CHECKING:
-    from alignment_lab.models.loading import Model
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-Answer = dict[str, Any]
+_COMMIT_LENGTH = 40
 
 
-class PredictOptions(ModelOptions):
-    shots: NonNegativeInt
+class _Prompt(Config):
+    shots: Annotated[int, Field(ge=0)]
     format: Format
     style: Style
-    columns: dict[str, str] = {}
 
 
 def predict(
-    model: str | Path,
-    calibrator: str | Path,
-    questions: str | Path,
+    model: "PathLike | PreTrainedModel",
+    calibrator: PathLike | Calibrator,
+    questions: QuestionSource,
     *,
-    out: str | Path | None = None,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    adapter: PathLike | None = None,
+    out: PathLike | None = None,
     force: bool = False,
-    **options: Any,
-) -> list[Answer]:
-    """Answer each question of a file, in its order, and write the answers to `out` (.jsonl or .csv).
+    shots: int | None = None,
+    format: Format | None = None,
+    style: Style | None = None,
+    columns: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+    revision: str | None = None,
+    device: Device = "auto",
+    precision: Precision | None = None,
+    max_length: int | None = None,
+    token_budget: int | None = None,
+    trust_remote_code: bool = False,
+) -> Answers:
+    """Answer each question with its calibrated confidence, and write the answers to `out` (.jsonl or .csv).
 
-    Prompts and precision are the calibrator's own. Another model, adapter, `precision`, `shots`, `format`
-    or `style` is refused unless `force` is set.
+    `questions` is a file, a DataFrame, a Dataset or a list of dicts, and needs no answers. The prompt and the
+    precision are those that the calibrator was fitted with. Another model or setting is refused, unless
+    `force` is set.
     """
-    fitted = Calibrator.load(calibrator)
-    own = fitted.meant_for.model_dump(include={"shots", "format", "style", "precision"})
-    wanted = validate(PredictOptions, {"name": model, **own, **options}, "predict")
+    keywords = locals().copy()
+    fitted = calibrator if isinstance(calibrator, Calibrator) else Calibrator.load(calibrator)
+    meant_for = fitted.meant_for
+    given = {name: value for name, value in keywords.items() if value is not None}
+    prompt = PromptConfig(**config_of(_Prompt, meant_for.model_dump() | given, "predict").model_dump())
+    source = _as_when_fitted(ModelSource.of(model, keywords, "predict"), meant_for, precision)
     if distributed.count() > 1:
         raise LabError("predict runs in one process. Start it without torchrun or accelerate launch.")
-    destination = check_suffix(Path(out).expanduser()) if out else None
-    if destination and destination.resolve() == Path(questions).expanduser().resolve():
-        raise LabError(f"--out {out} is the file of questions itself. Name a new file.")
-    asked = read_questions(questions, columns=wanted.columns, labelled=False)
-    assignment = _assignment(asked, fitted, wanted)
+    destination = answers_destination(out) if out else None
+    asked = read_questions(questions, columns=columns, encoding=encoding, labelled=False)
+    eval_set = _eval_set(asked, fitted, prompt)
 
-    from alignment_lab.models.loading import Model
-
-    loaded = Model(wanted.loading())
-    _check_purpose(fitted, loaded, wanted, force)
-    answers = _answers(asked, _scored(loaded, wanted.adapter, assignment), fitted)
+    opened = source.open()
+    _require_fitted_for(opened, prompt, meant_for, force)
+    answers = _answers(asked, fitted.apply(_score(opened, eval_set)))
     if destination:
-        write_records(answers, destination)
+        answers.save(destination)
     return answers
 
 
-def _assignment(asked: list[Question], fitted: Calibrator, wanted: PredictOptions) -> EvalSet:
-    stored = fitted.meant_for.demonstrations
-    if wanted.shots > fitted.meant_for.shots:
+def _as_when_fitted(source: ModelSource, meant_for: MeantFor, precision: Precision | None) -> ModelSource:
+    """Load in the calibrator's precision and, for its own hub model, at its commit, unless told otherwise."""
+    config = source.config
+    from_hub = config.name == meant_for.model and len(meant_for.weights) == _COMMIT_LENGTH
+    changes = {
+        "precision": precision or meant_for.precision,
+        "revision": config.revision or (meant_for.weights if from_hub else None),
+    }
+    return source if source.module is not None else replace(source, config=config.model_copy(update=changes))
+
+
+def _eval_set(asked: Sequence[Question], fitted: Calibrator, prompt: PromptConfig) -> EvalSet:
+    meant_for = fitted.meant_for
+    if prompt.shots > meant_for.shots:
         raise LabError(
-            f"The calibrator holds {fitted.meant_for.shots} demonstrations, and {wanted.shots} shots were "
-            f"asked for. Run calibrate with --shots {wanted.shots}."
+            f"The calibrator holds {meant_for.shots} demonstrations, and {prompt.shots} shots were "
+            f"asked for. Run calibrate with --shots {prompt.shots}."
         )
-    subjects = sorted({question.subject for question in asked})
-    for subject in subjects:
+    stored, shown = meant_for.demonstrations, {}
+    for subject in sorted({question.subject for question in asked}):
         fitted.fit_for(subject)
-    shown = {subject: tuple(stored.get(subject, stored.get(WHOLE_TASK, []))) for subject in subjects}
-    task = Task("questions", tuple(asked), topic=fitted.meant_for.topic)
-    return EvalSet(task, PromptConfig(wanted.shots, wanted.format, wanted.style), shown)
+        shown[subject] = tuple(stored.get(subject, stored.get(WHOLE_TASK, [])))
+    instruction = meant_for.task_instruction()
+    questions = tuple(question.with_instruction(instruction) for question in asked)
+    return EvalSet(Task("questions", questions, topic=meant_for.topic), prompt, shown)
 
 
-def _check_purpose(fitted: Calibrator, model: "Model", wanted: PredictOptions, force: bool) -> None:
-    from alignment_lab.models.adapters import adapter_fingerprint
-
-    actual = wanted.model_dump(include={"shots", "format", "style"})
-    actual |= {"weights": model.weights, "precision": model.precision.name}
-    actual["adapter"] = adapter_fingerprint(wanted.adapter) if wanted.adapter else None
-    purpose = fitted.meant_for.model_dump()
-    lines = "".join(
-        f"\n  {key}: fitted for {purpose[key]}, given {now}"
-        for key, now in actual.items()
-        if now != purpose[key]
-    )
-    if lines and not force:
-        raise LabError(
-            f"The calibrator was fitted for {purpose['model']} in another setting:{lines}\n"
-            "Use that model and setting, run calibrate for this one, or pass --force."
-        )
-    if lines:
+def _require_fitted_for(opened: OpenModel, prompt: PromptConfig, meant_for: MeantFor, force: bool) -> None:
+    settings = {"shots": prompt.shots, "format": prompt.format, "style": prompt.style}
+    settings["precision"] = opened.model.precision.name
+    actual = model_fingerprint(opened.scorer, prompt.style == "chat") | Fingerprint(settings)
+    if diff := meant_for.fingerprint.diff(actual):
+        lines = diff.lines("fitted for", "given")
+        if not force:
+            raise LabError(
+                f"The calibrator was fitted for {meant_for.model} in another setting:{lines}\n"
+                "Use that model and setting, run calibrate for this one, or pass --force."
+            )
         say(f"Forced, so the confidences may not be calibrated:{lines}")
 
 
-def _scored(model: "Model", adapter: Path | None, assignment: EvalSet) -> Predictions:
-    from alignment_lab.eval.scoring import score
-    from alignment_lab.models.adapters import saved_adapter
-    from alignment_lab.questions.encoded import encode_eval_set
-
-    exam = encode_eval_set(assignment, model.tokenizer, model.max_length)
-    if exam.skipped:
-        say(f"{len(exam.skipped):,} questions are longer than the model's context, and get no answer.")
-    with (
-        saved_adapter(model.network, adapter),
-        progress("Answering", len(exam.items), "questions") as advance,
-    ):
-        return model.budget.fit(
-            lambda: score(model.network, model.tokenizer, exam, model.budget.tokens, advance)
-        )
+def _score(opened: OpenModel, eval_set: EvalSet) -> Predictions:
+    scorer = opened.scorer
+    encoded = scorer.encode(eval_set)
+    if encoded.skipped:
+        say(f"{len(encoded.skipped):,} questions are longer than the model's context, and get no answer.")
+    with scorer.loaded(), progress("Answering", len(encoded.items), "questions") as advance:
+        return Predictions.of(opened.ref, encoded, scorer.score(encoded, advance), Fingerprint())
 
 
-def _answers(asked: list[Question], scored: Predictions, fitted: Calibrator) -> list[Answer]:
-    logits = scored.letter_logprobs
-    figures = {
-        "confidence": fitted.confidence(logits, scored.subjects).tolist(),
-        "uncalibrated_confidence": fit("none").confidence(logits).tolist(),
-        "letter_mass": np.exp(logits).sum(axis=1).tolist(),
+def _answers(asked: Sequence[Question], calibrated: Predictions) -> Answers:
+    """A question that was too long for the model keeps its row, with nothing in it."""
+    scores = calibrated.scores
+    columns = {
+        "confidence": scores.confidence.tolist(),
+        "uncalibrated_confidence": replace(scores, calibrated=None).normalized_confidence.tolist(),
+        "letter_mass": np.exp(scores.letter_logprobs).sum(axis=1).tolist(),
     }
-    picks, row_of = logits.argmax(axis=1), {name: row for row, name in enumerate(scored.ids)}
-    answers = []
+    row_of, answers = {name: row for row, name in enumerate(calibrated.ids)}, Answers()
     for question in asked:
         answer = {
             "id": question.id,
             "question": question.text,
-            **dict.fromkeys(["answer", "option", *figures]),
+            **dict.fromkeys(["answer", "option", *columns]),
         }
         if (row := row_of.get(question.id)) is not None:
-            answer |= {"answer": LETTERS[picks[row]], "option": question.options[picks[row]]}
-            answer |= {name: values[row] for name, values in figures.items()}
+            picked = scores.predicted[row]
+            answer |= {"answer": LETTERS[picked], "option": question.options[picked]}
+            answer |= {name: values[row] for name, values in columns.items()}
         answers.append(answer)
     return answers

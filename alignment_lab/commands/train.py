@@ -1,23 +1,26 @@
 """`alignment-lab train`: adapters only."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from alignment_lab import distributed
-from alignment_lab.commands.opening import open_study
 from alignment_lab.config.sweeps import Overrides
-from alignment_lab.contenders import Checkpoint
-from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
-from alignment_lab.tracking import Tracker
+from alignment_lab.runs.model_ref import ModelRef
+from alignment_lab.studies.models import StudyModel, plan_models
+from alignment_lab.studies.study import Study, open_study
+from alignment_lab.studies.training import StudyTrainer
+from alignment_lab.tracking.tracker import Tracker
+from alignment_lab.training.schemes import load_schemes
 
 
 def train(
     recipe: str | Path, overrides: Overrides = (), *, scheme: str | Path, out: str | Path | None = None
-) -> list[Checkpoint]:
-    """Train one scheme, shipped or the user's own, with each of the recipe's seeds and variants.
-    A scheme that it starts from is trained first.
+) -> list[ModelRef]:
+    """Train one scheme, shipped or your own, with each of the recipe's seeds and swept values.
 
-    Returns the checkpoints, each job's in order of step. A later `study` with the same `out` uses them.
+    A scheme that it starts from is trained first. Returns the checkpoints, each with its `step` and its
+    `adapter` folder. A later `study` with the same `out` uses them.
     """
     study = open_study(recipe, overrides, out)
     if study.recipe.models:
@@ -25,18 +28,34 @@ def train(
     listed = [entry for entry in study.recipe.schemes if Path(entry).stem == str(scheme)]
     schemes = load_schemes(listed or [str(scheme)], study.recipe.schemes)
     tracker = Tracker(study.recipe.wandb, study.run)
-
-    from alignment_lab.commands.jobs import jobs_by_model
-
-    all_jobs = jobs_by_model(study, schemes)
-    for jobs in all_jobs:
-        distributed.on_main(jobs.check_run)
+    models = plan_models(study, schemes)
+    check_run(study, models)
     study.begin("train", "--scheme", str(scheme))
-    checkpoints = []
-    for jobs in all_jobs:
-        for job in jobs.planned:
-            config = jobs.recipes[job.contender].model_dump(mode="json")
-            with study.run.exclusively(job.contender), tracker.track(job.contender, config) as tracked:
-                checkpoints += jobs.checkpoints(job, job.label, tracked.training_step)
-        jobs.model.release()
+    checkpoints = train_jobs(study, models, tracker)
+    for model in models:
+        model.release()
+        for job in model.jobs:
+            with study.run.locked(model.ref_of(job)):
+                tracker.replay(model.ref_of(job), job.recipe.model_dump(mode="json"))
+    return checkpoints
+
+
+def check_run(study: Study, models: Sequence[StudyModel]) -> None:
+    """Refuse a run directory that holds adapters of other settings, before anything is written."""
+    for model in models:
+        distributed.on_main(StudyTrainer(study, model).check)
+
+
+def train_jobs(study: Study, models: Sequence[StudyModel], tracker: Tracker) -> list[ModelRef]:
+    """Train every job that has not finished. Only one model is in memory at a time."""
+    checkpoints: list[ModelRef] = []
+    for model in models:
+        trainer = StudyTrainer(study, model)
+        for number, job in enumerate(model.jobs, 1):
+            ref, config = model.ref_of(job), job.recipe.model_dump(mode="json")
+            with study.run.locked(ref), tracker.training(ref, config) as on_step:
+                checkpoints += trainer.train(job, f"[{number}/{len(model.jobs)}] {ref.label}", on_step)
+        if len(models) > 1:
+            del trainer
+            model.release()
     return checkpoints

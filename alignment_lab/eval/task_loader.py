@@ -1,9 +1,12 @@
 """Reading the tasks that were asked for and choosing their questions, before any model loads."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
 
+from alignment_lab.config.keywords import eval_config
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.config.recipe import DataConfig, EvalConfig
 from alignment_lab.data_gen.word_picking import TASK_NAME, word_picking_task
@@ -12,8 +15,10 @@ from alignment_lab.questions.eval_sets import EvalSet, make_eval_sets
 from alignment_lab.questions.overlap import decontaminate
 from alignment_lab.questions.question import Task
 from alignment_lab.questions.sampling import of_subjects
-from alignment_lab.questions.tasks import QuestionSource, load_task
+from alignment_lab.questions.tasks import QuestionSource, is_in_memory, load_task, read_questions
 from alignment_lab.runs.fingerprint import Fingerprint
+
+_IN_MEMORY = "questions"
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +28,25 @@ class TaskLoader:
     """How the task `word_picking` is generated."""
     in_memory: "QuestionSource | None" = None
     """Questions that the caller passed as a table. The config then names this one task."""
+
+    @classmethod
+    def of(cls, task: Any, keywords: Mapping[str, Any], command: str) -> Self:
+        """Check a command's `task`, and those of its keywords that choose questions and prompts."""
+        table = task if is_in_memory(task) else None
+        config = eval_config(task if table is None else _IN_MEMORY, keywords, command)
+        return cls(config, keywords.get("word_picking") or DataConfig(), table)
+
+    @property
+    def uses_chat(self) -> bool:
+        return "chat" in (self.config.styles or ())
+
+    def unlabelled(self, source: "QuestionSource | None") -> Task | None:
+        """Read questions that need no answers, with the same columns and encoding as the tasks."""
+        if source is None:
+            return None
+        columns = {ours: theirs for ours, theirs in self.config.columns.items() if ours != "answer"}
+        questions = read_questions(source, columns=columns, encoding=self.config.encoding, labelled=False)
+        return Task(Path(source).name if isinstance(source, str | Path) else "unlabelled", tuple(questions))
 
     def tasks(self, trained: Collection[str] = ()) -> list[Task]:
         """The tasks, without the questions whose hashes are in `trained`."""

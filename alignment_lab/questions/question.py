@@ -22,12 +22,11 @@ class Question:
     """The task's instruction, if `text` ends with one."""
 
     def with_instruction(self, instruction: str) -> "Question":
-        """The question with a line added below its text."""
-        return (
-            replace(self, text=f"{self.text}\n{instruction}", instruction=instruction)
-            if instruction
-            else self
-        )
+        """Add a line below the question's text, unless the text already ends with it."""
+        if not instruction:
+            return self
+        line = "" if self.text.endswith(f"\n{instruction}") else f"\n{instruction}"
+        return replace(self, text=self.text + line, instruction=instruction)
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,11 @@ class Task:
     """How many questions were left out because a model was trained on them."""
     population: tuple[Question, ...] = ()
     """The questions before any were left out, if some were."""
+
+    @property
+    def instruction(self) -> str:
+        """The line that the task adds below each question, if any."""
+        return self.questions[0].instruction
 
     def keeping(self, questions: Iterable[Question]) -> "Task":
         """The task with only these of its questions. Seeded samples of it stay as near the same as they can."""

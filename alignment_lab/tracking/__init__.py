@@ -1,5 +1,1 @@
-"""wandb as a mirror of the run directory: a group for the study, and a run for each scheme and seed."""
-
-from alignment_lab.tracking.tracker import Tracked, Tracker
-
-__all__ = ["Tracked", "Tracker"]
+"""Logging to wandb, by replaying what a run directory holds: one group for a study, one run for each model."""

@@ -1,86 +1,103 @@
-"""What the commands tell wandb, and when."""
+"""What a run directory's wandb runs hold."""
 
-import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
+
+from pydantic import JsonValue
 
 from alignment_lab.config.recipe import WandbConfig
 from alignment_lab.config.schema import read_mapping
-from alignment_lab.contenders import Contender
-from alignment_lab.eval.summary import Row
-from alignment_lab.hashing import digest
 from alignment_lab.progress import say
-from alignment_lab.report.results import CHANGES_FILE, Results
-from alignment_lab.runs import Run
-from alignment_lab.tracking.client import Destination
-from alignment_lab.tracking.mirror import Mirror
-from alignment_lab.tracking.points import keyed, row_points
-from alignment_lab.tracking.uploads import attach_adapter, attach_summary
+from alignment_lab.runs import layout
+from alignment_lab.runs.model_ref import ModelRef
+from alignment_lab.runs.run import Run
+from alignment_lab.storage import read_json
+from alignment_lab.tracking.logger import Attachments, RunSpec, WandbLogger
+from alignment_lab.tracking.points import result_points, training_point
 
+_RESULT_COLUMNS = (
+    *(
+        "name",
+        "task",
+        "scheme",
+        "seed",
+        "step",
+        "method",
+        "temperature",
+        "shots",
+        "draw",
+        "format",
+        "style",
+        "n",
+    ),
+    *("accuracy", "confidence", "overconfidence", "ece", "ece_normalized", "ece_floor_95", "nll"),
+    *("letter_mass", "format_prob", "partial"),
+)
+# The report marks where it quotes questions. No user's text can imitate the marks, as its '<' is escaped.
+_QUESTION_TEXT = re.compile(r"<!--questions-->.*?<!--/questions-->", re.DOTALL)
 
-class Tracked:
-    """One contender's run. It may be told of a step or a row more than once."""
-
-    def __init__(self, mirror: Mirror | None, run: Run) -> None:
-        self._mirror, self._run = mirror, run
-
-    def training_step(self, entry: Mapping[str, float]) -> None:
-        if self._mirror:  # Steps repeated after a crash may differ in their last digits.
-            self._mirror.log(*keyed("train", int(entry["step"]), entry), revisable=False)
-
-    def rows(self, rows: Sequence[Row]) -> None:
-        """All of the contender's rows."""
-        if self._mirror and rows:
-            with self._mirror.tolerant():
-                for key, point in row_points(rows, self._run):
-                    self._mirror.log(key, point)
+Config = Mapping[str, JsonValue]
 
 
 class Tracker:
-    def __init__(self, settings: WandbConfig, run: Run) -> None:
-        """Fails at once if the runs are to be online and cannot be. No later failure is raised."""
-        self._settings, self._run = settings, run
-        self._destination = Destination.of(settings, run)
-        self.mode = self._destination.mode
-        self.failures: list[str] = []
+    def __init__(self, config: WandbConfig, run: Run) -> None:
+        """Fail at once if the runs are to be online and cannot be. Later failures are only reported."""
+        self._config, self._run = config, run
+        self._logger = WandbLogger(config, run.path, lambda: run.manifest.id)
+
+    @property
+    def mode(self) -> str:
+        return self._logger.mode
+
+    @property
+    def failures(self) -> list[str]:
+        return self._logger.failures
 
     @contextmanager
-    def track(self, contender: Contender, recipe: Mapping[str, Any]) -> Iterator[Tracked]:
-        """Running a study again adds to its runs, and logs no point twice."""
+    def training(self, model: ModelRef, config: Config) -> Iterator[Callable[[Mapping[str, float]], None]]:
+        """Yield a function to call with each step's log, which online sends it at once."""
+        with self._logger.live(self._spec(model, config)) as send:
+            yield lambda entry: send(training_point(entry))
+
+    def replay(self, model: ModelRef, config: Config) -> None:
+        """Bring one model's wandb run up to date with its training log and its results."""
         if self.mode == "disabled":
-            yield Tracked(None, self._run)
             return
-        job_type = "eval" if contender.seed is None else "train"
-        mirror = self._mirror(contender.label, job_type, {**recipe, **contender.labels()})
-        try:
-            yield Tracked(mirror, self._run)
-        finally:
-            training = self._run.trainings().get(contender) if self._settings.adapters else None
-            step = training.steps[-1] if training and training.steps else None
-            if step and (folder := self._run.checkpoint(contender, step).adapter):
-                about = {**contender.labels(), "step": step}
-                mirror.close(about, lambda client: attach_adapter(client, folder, about))
-            else:
-                mirror.close()
-            self.failures += [mirror.name] if mirror.failed else []
+        training, attachments = self._run.trainings().get(model.id), Attachments()
+        points = [*map(training_point, training.log if training else ()), *result_points(self._run, model)]
+        if self._config.adapters and training and training.steps:
+            folder = self._run.adapters_folder(model) / layout.step_name(training.steps[-1])
+            attachments = Attachments(
+                adapter=folder, adapter_metadata=_labels(model) | {"step": training.steps[-1]}
+            )
+        self._logger.replay(self._spec(model, config), points, attachments)
 
-    def summarize(self, results: Results | None) -> None:
-        """Called in the main process, last, with the published results if there are any."""
-        if results and self.mode != "disabled":
-            recipe, questions = self._run.path / "recipe.yaml", self._settings.questions
-            mirror = self._mirror("summary", "summary", read_mapping(recipe) if recipe.is_file() else {})
-            content = digest(results.rows, (results.out / CHANGES_FILE).read_bytes(), questions)
-            mirror.close(content, lambda client: attach_summary(client, results, questions))
-            self.failures += [mirror.name] if mirror.failed else []
-        if self.mode == "offline":
-            folder = shlex.quote(str(self._destination.root / "wandb"))
-            say(f"wandb ran offline. To upload: wandb sync {folder}/offline-run-*-{self._run.about['id']}-*")
+    def replay_summary(self) -> None:
+        """Log the tables, the figures and the report, if the directory has them, as the run `summary`."""
+        folder = self._run.path
+        if self.mode != "disabled" and (folder / layout.RESULTS).is_file():
+            finals = [row for row in read_json(folder / layout.RESULTS) if row["final"]]
+            tables = {
+                "results": [{key: row[key] for key in _RESULT_COLUMNS if key in row} for row in finals],
+                "changes": read_json(folder / layout.CHANGES),
+            }
+            images = [
+                folder / layout.FIGURES / name for name in self._run.drawn_figures() if name.endswith(".png")
+            ]
+            page = (folder / layout.REPORT).read_text(encoding="utf-8")
+            shown = page if self._config.questions else _QUESTION_TEXT.sub("", page)
+            recipe = read_mapping(folder / layout.RECIPE) if self._run.kind == "study" else {}
+            attachments = Attachments(tables=tables, images=images, report_html=shown)
+            self._logger.replay(RunSpec("summary", "summary", recipe), [], attachments)
+        if hint := self._logger.sync_hint():
+            say(hint)
 
-    def _mirror(self, name: str, job_type: str, config: Mapping[str, Any]) -> Mirror:
-        study = self._run.about["id"]  # final only once the run has begun
-        group = self._destination.group or f"{self._run.path.resolve().name}-{study}"
-        run_id = f"{study}-{digest(name, job_type == 'summary')[:8]}"
-        destination = replace(self._destination, group=group)
-        return Mirror(destination, self._run.path / "wandb" / "journal", run_id, name, job_type, config)
+    def _spec(self, model: ModelRef, config: Config) -> RunSpec:
+        name = "calibrated" if self._run.kind == "calibrate" else model.id
+        return RunSpec(name, "eval" if model.seed is None else "train", {**config, **_labels(model)})
+
+
+def _labels(model: ModelRef) -> dict[str, Any]:
+    return {key: value for key, value in model.row_keys().items() if key not in ("model", "name", "step")}

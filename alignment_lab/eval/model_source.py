@@ -1,0 +1,106 @@
+"""From a model as the user gave it to something that scores, checked against what the run knows of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from alignment_lab.config.keywords import model_config
+from alignment_lab.config.recipe import ModelConfig
+from alignment_lab.errors import LabError
+from alignment_lab.progress import say
+from alignment_lab.runs.model_ref import ModelRef
+from alignment_lab.runs.run import Run
+from alignment_lab.runs.training_record import TrainingRecord, model_ref
+
+if TYPE_CHECKING:
+    from alignment_lab.models.loading import Model
+    from alignment_lab.models.scorer import Scorer
+
+_FOR_LOADING = {
+    "adapter": None,
+    "revision": None,
+    "device": "auto",
+    "precision": "auto",
+    "trust_remote_code": False,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class OpenModel:
+    """A model whose small files have been read. Its weights load when something is first scored."""
+
+    ref: ModelRef
+    model: "Model"
+    scorer: "Scorer"
+
+    def without_adapter(self) -> "OpenModel":
+        """The base model, on the same weights in memory."""
+        from alignment_lab.models.local import LocalScorer
+
+        return OpenModel(model_ref(self.model.name, None), self.model, LocalScorer(self.model))
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSource:
+    """A hub name or a folder with perhaps an adapter, or else a model that is already in memory."""
+
+    config: ModelConfig
+    adapter: Path | None = None
+    module: Any = field(default=None, repr=False)
+    tokenizer: Any = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, model: Any, keywords: Mapping[str, Any], command: str) -> Self:
+        """Check a command's `model`, and those of its keywords that say how to load it."""
+        adapter, tokenizer = keywords.get("adapter"), keywords.get("tokenizer")
+        if isinstance(model, str | Path):
+            if tokenizer is not None:
+                raise LabError(
+                    f"{command}: tokenizer is for a model in memory. {model} is read with its own."
+                )
+            return cls(
+                model_config(model, keywords, command), Path(adapter).expanduser() if adapter else None
+            )
+        if not hasattr(model, "config"):
+            raise LabError(
+                f"{command}: model is a {type(model).__name__}. Give a hub name, a folder or a transformers model."
+            )
+        if tokenizer is None:
+            raise LabError(f"{command}: a model in memory needs its tokenizer. Pass it as tokenizer=.")
+        for name, default in _FOR_LOADING.items():
+            if keywords.get(name, default) not in (default, None):
+                raise LabError(f"{command}: a model in memory is scored as it is. Leave out {name}.")
+        name = model.config.name_or_path or type(model).__name__
+        return cls(model_config(name, keywords, command), None, model, tokenizer)
+
+    def open(self, run: Run | None = None) -> OpenModel:
+        """Read the configuration and the tokenizer. This is where torch is first imported."""
+        from alignment_lab.models.loading import Model
+        from alignment_lab.models.local import LocalScorer
+
+        if self.module is not None:
+            model = Model.in_memory(self.module, self.tokenizer, self.config)
+        else:
+            model = Model(self.config, self.adapter)
+        if run and model.commit and (first := run.first_commit(self.config, model.commit)) != model.commit:
+            say(
+                f"{model.name} has changed on the hub. {run.path} keeps the commit that it started with "
+                f"({first[:7]}). For the new one, use another --out."
+            )
+            model = Model(self.config.model_copy(update={"revision": first}), self.adapter)
+        if self.adapter and (record := TrainingRecord.of_adapter(self.adapter)):
+            _require_its_base(self.adapter, record, model)
+        return OpenModel(model_ref(model.name, self.adapter), model, LocalScorer(model, self.adapter))
+
+
+def _require_its_base(adapter: Path, record: TrainingRecord, model: "Model") -> None:
+    if record.parts["model weights"] == model.weights:
+        return
+    if record.tensors is None:  # Format 1 cannot tell other weights from a copy of the same.
+        say(f"Note: {adapter} was trained on other weights than {model.name}, or on another copy of them.")
+    elif record.tensors != model.tensors:
+        raise LabError(
+            f"{adapter} was trained on {record.model}, and {model.name} has other weights, so its scores "
+            "would mean nothing. Give the model that it was trained on, at the same revision, or a copy of it."
+        )
