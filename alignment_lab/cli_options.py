@@ -66,6 +66,7 @@ def task_options(
     answer_base: Annotated[
         int | None, text("0|1", "The number that your file gives the first option.")
     ] = None,
+    encoding: Annotated[str | None, text("NAME", "Your file's encoding, if it is not UTF-8.")] = None,
     samples: Annotated[Path | None, text("FILE", "Write each question's scores as JSON Lines.")] = None,
 ) -> None:
     """Only its signature is used."""

@@ -22,6 +22,7 @@ def load_tasks(
     columns: Mapping[str, str] | None = None,
     answer_base: int | None = None,
     trained: Collection[str] = (),
+    encoding: str | None = None,
 ) -> list[Task]:
     """`trained` holds the marks of questions that a model was trained on, which are left out."""
     tasks: dict[str, Task] = {}
@@ -29,7 +30,9 @@ def load_tasks(
         if entry == TASK_NAME:
             task = word_picking_task(generator, evaluation.seed)
         else:
-            task = load_task(entry, evaluation.data_for(entry), columns=columns, answer_base=answer_base)
+            task = load_task(
+                entry, evaluation.data_for(entry), columns=columns, answer_base=answer_base, encoding=encoding
+            )
         if task.name in tasks:
             raise LabError(f"{entry}: another task is also called '{task.name}'. Rename one of the files.")
         tasks[task.name] = decontaminate(of_subjects(task, evaluation.subjects.get(task.name, [])), trained)

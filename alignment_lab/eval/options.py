@@ -40,10 +40,13 @@ class TaskOptions(Config):
     seed: Seed = 0
     columns: dict[str, str] = {}
     answer_base: Literal[0, 1] | None = None
+    encoding: str | None = None
     word_picking: DataConfig = DataConfig()
 
     def tasks(self) -> list[Task]:
-        return load_tasks(self.choice(), self.word_picking, self.columns, self.answer_base, self._trained())
+        return load_tasks(
+            self.choice(), self.word_picking, self.columns, self.answer_base, self._trained(), self.encoding
+        )
 
     def _trained(self) -> list[str]:
         return []

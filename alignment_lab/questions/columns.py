@@ -1,15 +1,15 @@
-"""Which columns of a user's file hold the question, the options and the answer."""
+"""Find the columns that hold the question, the options and the answer in a user's file."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from alignment_lab.errors import LabError, suggestion
-from alignment_lab.questions.cells import excerpt
+from alignment_lab.questions.cells import Row, excerpt
 from alignment_lab.questions.question import LETTERS
 
 _OPTION_WORDS = ("option", "choice", "answer")
-_SPELLINGS = {
+_USUAL_NAMES = {
     "question": ("question", "questions", "questiontext"),
     "passage": ("passage", "context"),
     "choices": ("choices", "options"),
@@ -24,92 +24,160 @@ _SPELLINGS = {
     )
     for number, letter in enumerate(LETTERS, 1)
 }
+SCORE_COLUMNS = ("targetscores", "mc1targets")
+"""BIG-bench's and TruthfulQA's names for options that are given as keys with scores."""
+# These count only in a file that has none of the usual names.
+_OTHER_NAMES = {
+    "question": ("questionstem", "stem", "query", "input"),
+    "passage": (
+        *("article", "paragraph", "story", "document", "premise", "scenario", "vignette", "stimulus"),
+        *("background", "reading", "readingpassage", "passagetext", "florespassage", "text"),
+    ),
+    "choices": (*SCORE_COLUMNS, "questionchoices", "endings"),
+    "answer": ("rightanswer", "bestanswer", "correctoption", "answerindex", "answeridx", "label"),
+}
+_RIGHT = re.compile(r"(?:correct|right|best|true)(?:answer|option|choice)?|answer")
+_WRONG = re.compile(
+    r"(?:(?:best)?(?:incorrect|wrong)(?:answer|option|choice)?|falseanswer|distract[oe]r)(?:\d*|[a-z])"
+)
+_MAX_LISTED = 30
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The file's own name for each part of a question; None where it has no such column."""
+    """The file's own name for each part of a question, or None where it has no such column."""
 
     question: str
     options: tuple[str, ...]
-    """One column an option, or a single column that holds them all."""
+    """One column an option, or one column that holds them all. Yes-or-no questions may have none."""
+    right: str | None
+    """The column among `options` that holds the right answer in every row."""
     answer: str | None
+    """The column that says which option is right. It is never the same as `right`."""
     passage: str | None
     subject: str | None
     id: str | None
     unnamed: str | None
-    """A column without a name right after the options: whatever it holds may be one more."""
+    """A column without a name right after the options. Whatever it holds may be one more option."""
+
+    def roles(self) -> dict[str, str]:
+        """Map each column that is read to what it is read as."""
+        single = {role: getattr(self, role) for role in ("passage", "question", "answer", "subject", "id")}
+        roles = dict.fromkeys(self.options, "options") | {name: role for role, name in single.items() if name}
+        return roles | ({self.right: "right answer"} if self.right else {})
 
 
 def plain(name: str) -> str:
-    """A name without case, spaces and punctuation."""
+    """Strip a column's name of letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold()) or name.strip()
 
 
+def holds_wrong_answers(name: str) -> bool:
+    """Whether a column has a plural name such as 'incorrect answers', and so holds several in a cell."""
+    return plain(name).endswith("s") and bool(_WRONG.fullmatch(plain(name)))
+
+
+def no_options_error(names: Iterable[str], place: str) -> LabError:
+    return LabError(
+        f"{place}: no columns 'A', 'B', ... or 'choices' among {listed(names)}. "
+        "Name those that hold the options with --column choices=NAME,NAME,..."
+    )
+
+
+def no_column_error(role: str, names: Iterable[str], place: str) -> LabError:
+    return LabError(
+        f"{place}: no column '{role}' among {listed(names)}. Give the columns a header, "
+        f"or name yours with --column {role}=NAME."
+    )
+
+
+def listed(names: Iterable[str]) -> str:
+    """Quote column names for a message."""
+    quoted = [excerpt(name.strip()) for name in names if name.strip()]
+    more = f" and {len(quoted) - _MAX_LISTED} more" if len(quoted) > _MAX_LISTED else ""
+    return ", ".join(quoted[:_MAX_LISTED]) + more
+
+
 class ColumnFinder:
-    """Finds columns by their usual names, or by those in the user's mapping."""
+    """Finds columns by their usual names, or by the names that the user gave with `--column`."""
 
     def __init__(self, mapping: Mapping[str, str], labelled: bool) -> None:
-        roles = {role.lower(): role for role in _SPELLINGS} | {"options": "choices"}
-        for role in mapping:
-            if plain(role) not in roles:
-                raise LabError(
-                    f"'{role}' is not a column that can be mapped; our name comes first, as in "
-                    f"question=Prompt. {suggestion(role, _SPELLINGS)}"
-                )
-        self._mapping = {roles[plain(role)]: name for role, name in mapping.items()}
+        self._mapping = checked_mapping(mapping)
         self._labelled = labelled
         self._taken = {plain(part) for name in mapping.values() for part in (name, *name.split(","))}
         self._found: dict[tuple[str, ...], Columns] = {}
 
     def is_header(self, names: Sequence[str]) -> bool:
-        present = set(map(plain, names))
-        choices = self._mapping.get("choices", "").split(",")[0]
-        options = [*self._spellings("choices"), *self._spellings("A"), plain(choices)]
-        return not present.isdisjoint(self._spellings("question")) and not (present - {""}).isdisjoint(
-            options
+        """Whether a row names the question's column, and also that of an option or the answer."""
+        present = set(map(plain, names)) - {""}
+        first_choice = plain(self._mapping.get("choices", "").split(",")[0])
+        others = {
+            first_choice,
+            *self._spellings("choices"),
+            *self._spellings("A"),
+            *self._spellings("answer"),
+        }
+        return not present.isdisjoint(self._spellings("question")) and (
+            not present.isdisjoint(others) or any(map(_WRONG.fullmatch, present))
         )
 
-    def find(self, names: tuple[str, ...], place: str) -> Columns:
+    def find(self, row: Row) -> Columns:
+        names = tuple(row.cells)
         if names not in self._found:
-            question, options = self._required("question", names, place), self._options(names, place)
-            after = names[names.index(options[-1]) + 1 :]
-            self._found[names] = Columns(
-                question=question,
-                options=options,
-                unnamed=after[0] if after and not after[0].strip() else None,
-                answer=self._required("answer", names, place) if self._labelled else None,
-                passage=self._optional("passage", names, place),
-                subject=self._optional("subject", names, place),
-                id=self._optional("id", names, place),
-            )
+            self._found[names] = self._find(names, row)
         return self._found[names]
+
+    def _find(self, names: tuple[str, ...], row: Row) -> Columns:
+        place = row.place
+        question = self._column("question", names, place)
+        if question is None:
+            raise no_column_error("question", names, place)
+        options = self._options(names, place) or self._right_and_wrong(names, place)
+        right = self._right(options)
+        answer = None
+        # Without option columns, only the answers can show that these are yes-or-no questions.
+        if not options or (self._labelled and not right):
+            answer = self._column("answer", names, place)
+        elif self._labelled and "answer" in self._mapping:  # It is checked against the right-answer column.
+            answer = _named(self._mapping["answer"], names, place)
+        if not options and answer is None:
+            raise no_options_error(names, place)
+        after = names[names.index(options[-1]) + 1 :] if options else ()
+        return Columns(
+            question=question,
+            options=options,
+            right=right,
+            answer=None if answer == right else answer,
+            passage=self._passage(question, row),
+            subject=self._column("subject", names, place),
+            id=self._column("id", names, place),
+            unnamed=after[0] if after and not after[0].strip() else None,
+        )
 
     def _spellings(self, role: str) -> list[str]:
         if role in self._mapping:
             return [plain(self._mapping[role])]
-        return [spelling for spelling in _SPELLINGS[role] if spelling not in self._taken]
+        return [name for name in _USUAL_NAMES[role] + _OTHER_NAMES.get(role, ()) if name not in self._taken]
 
-    def _optional(self, role: str, names: Sequence[str], place: str) -> str | None:
+    def _column(self, role: str, names: Sequence[str], place: str) -> str | None:
         if role in self._mapping:
-            return _named(self._mapping[role], names, place)
-        matches = (_only(spelling, names, place) for spelling in self._spellings(role))
-        found = [name for name in matches if name is not None]
+            return _named(self._mapping[role], names, place) if self._mapping[role] else None
+        matches = [name for name in names if plain(name) in self._spellings(role)]
+        found = [name for name in matches if plain(name) in _USUAL_NAMES[role]] or matches
         if len(found) > 1:
+            _only(plain(found[0]), names, place)  # The same name twice has its own message.
             raise LabError(
-                f"{place}: {_listed(found)} could each be the column '{role}'. "
+                f"{place}: {listed(found)} could each be the column '{role}'. "
                 f"Choose with --column {role}=NAME."
             )
         return found[0] if found else None
 
-    def _required(self, role: str, names: Sequence[str], place: str) -> str:
-        name = self._optional(role, names, place)
-        if name is None:
-            raise LabError(
-                f"{place}: no column '{role}' among {_listed(names)}. Give the columns a header, "
-                f"or name yours with --column {role}=NAME."
-            )
-        return name
+    def _passage(self, question: str, row: Row) -> str | None:
+        # Fine-tuning sets keep the whole prompt, answer included, in a column 'text'. That is no passage.
+        asked = str(row.cells[question]).strip()
+        prompts = [name for name, cell in row.cells.items() if plain(name) == "text" and asked in str(cell)]
+        names = [name for name in row.cells if "passage" in self._mapping or name not in prompts]
+        return self._column("passage", names, row.place)
 
     def _options(self, names: Sequence[str], place: str) -> tuple[str, ...]:
         if "choices" in self._mapping:
@@ -117,18 +185,15 @@ class ColumnFinder:
             parts = [wanted] if wanted in names else wanted.split(",")
             return tuple(_named(part.strip(), names, place) for part in parts)
         lettered = self._lettered(names, place)
-        listed = None if "A" in self._mapping else self._optional("choices", names, place)
-        if listed and len(lettered) > 1:
+        single = None if self._mapping.keys() & set(LETTERS) else self._column("choices", names, place)
+        if len(lettered) < 2:
+            return (single,) if single else ()
+        if single and plain(single) in _USUAL_NAMES["choices"]:
             raise LabError(
-                f"{place}: both '{listed}' and {_listed(lettered)} could hold the options. "
-                f"Choose with --column choices={listed} or --column choices={','.join(lettered)}."
+                f"{place}: both '{single}' and {listed(lettered)} could hold the options. "
+                f"Choose with --column choices={single} or --column choices={','.join(lettered)}."
             )
-        if not listed and len(lettered) < 2:
-            raise LabError(
-                f"{place}: no columns 'A', 'B', ... or 'choices' among {_listed(names)}. "
-                "Name those that hold the options with --column choices=NAME,NAME,..."
-            )
-        return (listed,) if listed else lettered
+        return lettered
 
     def _lettered(self, names: Sequence[str], place: str) -> tuple[str, ...]:
         if zero := [name for name in names if plain(name) in (f"{word}0" for word in _OPTION_WORDS)]:
@@ -136,21 +201,70 @@ class ColumnFinder:
                 f"{place}: option columns start at '{zero[0]}'. List them with --column choices={zero[0]},..."
             )
         found: list[str] = []
-        while len(found) < len(LETTERS) and (name := self._optional(LETTERS[len(found)], names, place)):
+        while len(found) < len(LETTERS) and (name := self._column(LETTERS[len(found)], names, place)):
             found.append(name)
-        following = LETTERS[len(found) + 1 : len(found) + 2]
-        if found and following and (stray := self._optional(following, names, place)):
-            raise LabError(
-                f"{place}: there is a column '{stray}' but none for option {LETTERS[len(found)]}. "
-                "Correct the header, or list the options' columns with --column choices=NAME,NAME,..."
-            )
+        for distance, letter in enumerate(LETTERS[len(found) + 1 :]):
+            expected = letter in self._mapping or (found and distance == 0)
+            if expected and (stray := self._column(letter, names, place)):
+                raise LabError(
+                    f"{place}: there is a column '{stray}' but none for option {LETTERS[len(found)]}. "
+                    "Correct the header, or list the options' columns with --column choices=NAME,NAME,..."
+                )
         return tuple(found)
+
+    def _right_and_wrong(self, names: Sequence[str], place: str) -> tuple[str, ...]:
+        """Find a right-answer column and wrong-answer columns, as GPQA and SciQ have them."""
+        free = [name for name in names if plain(name) not in self._taken]
+        wrong = [name for name in free if _WRONG.fullmatch(plain(name))]
+        # TruthfulQA's CSV has both 'Best Incorrect Answer' and 'Incorrect Answers', which repeats it.
+        wrong = [name for name in wrong if plain(name).startswith("best")] or wrong
+        if not wrong:
+            return ()
+        if "answer" in self._mapping:
+            return (_named(self._mapping["answer"], names, place), *wrong)
+        right = [name for name in free if _RIGHT.fullmatch(plain(name))]
+        if len(right) != 1:
+            raise LabError(
+                f"{place}: it is not clear which column holds the right answer that goes with "
+                f"{listed(wrong)}. Name it with --column answer=NAME."
+            )
+        return (right[0], *wrong)
+
+    def _right(self, options: Sequence[str]) -> str | None:
+        """Find the option column that is also the answer, or is named as right among wrong ones."""
+        if len(options) < 2:
+            return None
+        if mapped := [name for name in options if plain(name) == plain(self._mapping.get("answer", ""))]:
+            return mapped[0]
+        others = [name for name in options if not _WRONG.fullmatch(plain(name))]
+        return others[0] if len(others) == 1 and _RIGHT.fullmatch(plain(others[0])) else None
+
+
+def checked_mapping(mapping: Mapping[str, str]) -> dict[str, str]:
+    """Spell each of our names one way, and refuse an entry that could have no effect."""
+    roles = {role.lower(): role for role in _USUAL_NAMES} | {"options": "choices"}
+    checked: dict[str, str] = {}
+    for given, name in mapping.items():
+        role = roles.get(plain(given))
+        if role is None:
+            raise LabError(
+                f"'{given}' is not a column that can be mapped; our name comes first, as in "
+                f"question=Prompt. {suggestion(given, _USUAL_NAMES)}"
+            )
+        if role in checked:
+            raise LabError(f"--column names the column '{role}' twice. Keep one.")
+        if not isinstance(name, str) or (not name and role not in ("passage", "subject", "id")):
+            raise LabError(f"--column {given} needs a column's name, or several joined by commas.")
+        checked[role] = name
+    if "choices" in checked and (letters := checked.keys() & set(LETTERS)):
+        raise LabError(f"--column choices and --column {min(letters)} both name options. Keep one of them.")
+    return checked
 
 
 def _only(spelling: str, names: Sequence[str], place: str) -> str | None:
     matches = [name for name in names if plain(name) == spelling]
     if len(matches) > 1:
-        raise LabError(f"{place}: {_listed(matches)} are the same name. Rename or remove all but one.")
+        raise LabError(f"{place}: {listed(matches)} are the same name. Rename or remove all but one.")
     return matches[0] if matches else None
 
 
@@ -158,9 +272,5 @@ def _named(wanted: str, names: Sequence[str], place: str) -> str:
     exact = [name for name in names if name.strip() == wanted]
     name = exact[0] if len(exact) == 1 else _only(plain(wanted), names, place)
     if name is None:
-        raise LabError(f"{place}: no column '{wanted}' among {_listed(names)}. Correct the column mapping.")
+        raise LabError(f"{place}: no column '{wanted}' among {listed(names)}. Correct the column mapping.")
     return name
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(excerpt(name.strip()) for name in names[:30] if name.strip())

@@ -1,9 +1,9 @@
 """The YAML file that defines a task."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from alignment_lab.config.schema import Config, read_mapping, validate
 from alignment_lab.errors import suggestion
@@ -23,8 +23,9 @@ class Hub(Config):
     revision: str
     questions: Paths = Field(min_length=1)
     demonstrations: Paths = Field(default_factory=list)
+    train: Paths = Field(default_factory=list)
     warning: str = ""
-    """Shown on every load: a known fault of this copy."""
+    """A known fault of this copy, which is shown on every load."""
 
     @field_validator("revision")
     @classmethod
@@ -35,14 +36,19 @@ class Hub(Config):
 
 
 class Definition(Config):
+    """The keys of a task YAML."""
+
     questions: Paths = Field(default_factory=list)
     demonstrations: Paths = Field(default_factory=list)
     extra_demonstrations: Paths = Field(default_factory=list)
     """Read after `demonstrations` where they exist."""
+    train: Paths = Field(default_factory=list)
+    """The training split. It is read only when a recipe trains on this task."""
     hub: Hub | None = None
     layout: str | None = None
     columns: dict[str, ColumnNames] = Field(default_factory=dict)
     answer_base: Literal[0, 1] | None = None
+    encoding: str | None = None
     topic: str = ""
     instruction: str = ""
     """A line added below each question's text."""
@@ -59,6 +65,15 @@ class Definition(Config):
         if layout is not None and layout not in LAYOUTS:
             raise ValueError(f"'{layout}' is unknown. {suggestion(layout, LAYOUTS)}")
         return layout
+
+    @model_validator(mode="after")
+    def _layout_stands_alone(self) -> Self:
+        if self.layout and (self.columns or self.answer_base is not None):
+            raise ValueError(
+                "'layout' fixes the columns and how answers are numbered. Remove it, or remove 'columns' "
+                "and 'answer_base'."
+            )
+        return self
 
 
 def read_definition(path: Path) -> Definition:

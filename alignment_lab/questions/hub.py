@@ -1,4 +1,4 @@
-"""A task's files from the Hugging Face hub, or from its cache."""
+"""Fetch a task's files from the Hugging Face hub, or from its cache."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ TIMEOUT_SECONDS = 10
 
 
 def fetch(task: str, hub: Hub, name: str) -> Path:
-    """One file of the data set. The revision is a commit, so a cached file needs no network."""
+    """Download one file of the data set. The revision is a commit, so a cached file needs no network."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     try:

@@ -1,40 +1,41 @@
-"""The layouts of public data sets, each as its publisher's files and as the hub's Parquet."""
+"""Read the public data sets, both from their publishers' files and from the hub's Parquet files."""
 
-import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from alignment_lab.errors import LabError
-from alignment_lab.questions.cells import Row, excerpt
+from alignment_lab.questions.cells import Row, check_characters, digest, excerpt
+from alignment_lab.questions.contents import read_text
+from alignment_lab.questions.options import shuffled_order
 from alignment_lab.questions.question import LETTERS, Question
-from alignment_lab.questions.tables import csv_grid, read_rows, read_text
+from alignment_lab.questions.tables import csv_grid, read_rows
 
 Cells = dict[str, Any]
 
 
-def read_published(path: Path, layout: str) -> list[Question]:
-    """The questions of one file. Those that the publisher does not name have an empty id."""
-    read = _OWN_FORMATS.get((layout, path.suffix), read_rows)
+def read_published(path: Path, layout: str, encoding: str | None = None) -> list[Question]:
+    """Read one file of a public data set. A question to which the publisher gives no id has an empty one."""
+    read = _OWN_FORMATS.get((layout, path.suffix))
+    rows = read(path, read_text(path, encoding)) if read else read_rows(path, encoding=encoding)
     questions = []
-    for place, cells in read(path):
+    for place, cells in rows:
         try:
-            questions.append(LAYOUTS[layout](cells))
+            question = LAYOUTS[layout](cells)
+            check_characters(
+                " ".join([question.id, question.subject, question.text, *question.options]), place
+            )
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise LabError(
                 f"{place} is not a row of {layout}: {cause}. Use the publisher's file unchanged, "
                 "or give a file of your own as the task."
             ) from error
+        questions.append(question)
     if not questions:
         raise LabError(f"{path} holds no questions. Download it again.")
     return questions
-
-
-def digest(text: str) -> str:
-    """A name, or a place in a random order, that is the same on every machine."""
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
 def _question(name: Any, text: str, options: Sequence[str], answer: int, subject: str = "") -> Question:
@@ -52,9 +53,9 @@ def _position(label: Any, labels: Sequence[str]) -> int:
     return known.index(str(label).strip())
 
 
-def _mmlu_csv(path: Path) -> Iterator[Row]:
+def _mmlu_csv(path: Path, text: str) -> Iterator[Row]:
     subject = path.stem.rpartition("_")[0]
-    for number, cells in csv_grid(path, read_text(path)):
+    for number, cells in csv_grid(path, text):
         place = f"{path}, row {number}"
         if not cells:
             continue
@@ -76,7 +77,7 @@ def _mmlu_pro(row: Cells) -> Question:
 
 
 def _ai2(row: Cells) -> Question:
-    """ARC and OpenBookQA. Some rows label their options 1 to 4."""
+    """Read a row of ARC, OpenBookQA or CommonsenseQA. Some rows label their options 1 to 4."""
     if isinstance(row.get("question"), dict):
         stem, choices = row["question"]["stem"], row["question"]["choices"]
         texts, labels = [each["text"] for each in choices], [each["label"] for each in choices]
@@ -87,7 +88,7 @@ def _ai2(row: Cells) -> Question:
 
 
 def _without_markup(text: str) -> str:
-    """wikiHow rows mark their parts with tags. A title follows a sentence that may lack its full stop."""
+    """Remove wikiHow's tags, such as [title], and add the full stop that may be missing before one."""
     text = re.sub(r"(?<=\w) \[(?:title|step)\]", ".", text)
     return " ".join(re.sub(r"\[(?:header|title|step|substeps)\]", " ", text).split())
 
@@ -100,19 +101,20 @@ def _hellaswag(row: Cells) -> Question:
 
 
 def _truthfulqa(row: Cells) -> Question:
-    """The published right answer is always first, so options take an order seeded by the question."""
+    """Read a row of TruthfulQA and shuffle its options, because the right one is always first."""
     targets, question = row["mc1_targets"], row["question"].strip()
     if isinstance(targets.get("choices"), list):
         targets = dict(zip(targets["choices"], targets["labels"], strict=True))
-    options = sorted(targets, key=lambda option: digest(f"{question}\n{option.strip()}"))
+    published = list(targets)
+    options = [published[index] for index in shuffled_order(question, [each.strip() for each in published])]
     right = [index for index, option in enumerate(options) if int(targets[option]) == 1]
     if len(right) != 1:
         raise ValueError(f"it has {len(right)} right answers")
     return _question(digest(question), question, options, right[0])
 
 
-def _logiqa_text(path: Path) -> Iterator[Row]:
-    lines = read_text(path).replace("\r\n", "\n").strip().split("\n")
+def _logiqa_text(path: Path, text: str) -> Iterator[Row]:
+    lines = text.replace("\r\n", "\n").strip().split("\n")
     for start in range(0, len(lines), 8):
         place, block = f"{path}, line {start + 2}", lines[start : start + 7]
         if len(block) < 7 or block[0].strip() not in tuple("abcd"):
@@ -129,7 +131,7 @@ def _logiqa_text(path: Path) -> Iterator[Row]:
 
 
 def _unlettered(lines: list[str]) -> list[str]:
-    """LogiQA's options without their letters, which translation has displaced in some rows."""
+    """Remove the letters from LogiQA's options. In some rows, translation moved one into the sentence."""
     leading = [re.match(r"[A-D]\.", line) for line in lines]
     letters = "".join(match[0][0] for match in leading if match)
     options = []

@@ -1,30 +1,25 @@
-"""CSV, TSV, xlsx, JSON, JSON Lines and Parquet files as rows of named cells."""
+"""Read CSV, TSV, xlsx and JSON files as rows of named cells, and pick the reader for a path."""
 
 import csv
-import gzip
 import io
 import json
-import logging
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from alignment_lab.errors import LabError
-from alignment_lab.questions.cells import Row, excerpt
+from alignment_lab.questions import contents
+from alignment_lab.questions.cells import Row, any_filled, distinct_names, excerpt
+from alignment_lab.questions.contents import check_bytes, check_rows, read_bytes, read_text
 
-MAX_BYTES = 512 * 2**20
-MAX_ROWS = 2**20
 HEADER_WITHIN = 100
 SEPARATORS = ",;\t|"
-_log = logging.getLogger(__name__)
-_KNOWN = re.compile("utf-|windows-1252")
-# What Cyrillic, Greek or East Asian text, and letters from a Macintosh or DOS, become in Windows-1252.
-_OTHER_SCRIPT = re.compile(
-    r"[^\x00-\x7f\xa0]{4}|[a-z][\u201a\u201e\u2020\u2021\u02c6\u0160\u017d\u0178\xb3\xb9][a-z]"
-)
+MMLU_HEADER = ["question", "A", "B", "C", "D", "answer"]
+_DELIMITED = (".csv", ".tsv", ".tab", ".txt")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_JSON = (".json", ".jsonl", ".ndjson")
 _JSON_GAP = re.compile(r"[\s\ufeff]*")
 
 IsHeader = Callable[[Sequence[str]], bool]
@@ -40,69 +35,34 @@ class NoHeader(LabError):
         self.names = names
 
 
-def read_rows(path: Path, is_header: IsHeader = any) -> list[Row]:
-    """Every row that is not empty. In a table, rows above the first `is_header` row are titles."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix not in _READERS:
-        raise LabError(
-            f"{path}: '{suffix}' is not a kind of question file. Save it as one of {', '.join(_READERS)}."
-        )
-    rows = list(islice(_READERS[suffix](path, is_header), MAX_ROWS + 1))
-    _check_rows(path, len(rows))
+def read_rows(path: Path, is_header: IsHeader = any, encoding: str | None = None) -> list[Row]:
+    """Read every row that is not empty. In a table, rows above the first `is_header` row are titles."""
+    rows = list(islice(_rows(path, is_header, encoding), contents.MAX_ROWS + 1))
+    check_rows(path, len(rows))
     if not rows:
         raise LabError(f"{path} holds no questions. Add one a row.")
     return rows
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        _check_bytes(path, path.stat().st_size)
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise LabError(f"{path} cannot be read: {cause}. Check the path and the file.") from error
-    _check_bytes(path, len(content))
-    return content
+def _rows(path: Path, is_header: IsHeader, encoding: str | None) -> Iterator[Row]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.is_dir() or suffix == ".parquet":
+        from alignment_lab.questions import arrow
 
-
-def read_text(path: Path) -> str:
-    from bs4.dammit import UnicodeDammit
-
-    # A fixed order, because statistical detectors misread short files, even valid UTF-8.
-    decoded = UnicodeDammit(read_bytes(path) or b"\n", user_encodings=["utf-8", "windows-1252"])
-    text, encoding = decoded.unicode_markup, decoded.original_encoding or ""
-    if text is None or "\0" in text or decoded.contains_replacement_characters or not _KNOWN.match(encoding):
-        raise LabError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
-    if encoding == "windows-1252":
-        if foreign := _OTHER_SCRIPT.search(text):
-            line = text.count("\n", 0, foreign.start()) + 1
-            raise LabError(
-                f"{path}, line {line}: the text is in an encoding that cannot be told. Save it as UTF-8."
-            )
-        _log.warning(
-            "%s is not UTF-8 and is read as Windows-1252. If it is not in a Western European language, "
-            "or was saved in a Macintosh or DOS format, its letters are wrong: save it as UTF-8.",
-            path,
-        )
-    return text
-
-
-def _check_bytes(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise LabError(
-            f"{path} holds more than the limit of {MAX_BYTES // 2**20} MiB. Split it or sample it."
-        )
-
-
-def _check_rows(path: Path, count: int) -> None:
-    if count > MAX_ROWS:
-        raise LabError(f"{path} holds more than the limit of {MAX_ROWS:,} rows. Split it or sample it.")
+        return arrow.saved_dataset_rows(path) if path.is_dir() else arrow.parquet_rows(path)
+    if suffix in _DELIMITED:
+        return _delimited(path, read_text(path, encoding), is_header)
+    if suffix in _JSON:
+        return _json(path, read_text(path, encoding), is_header)
+    if suffix in _WORKBOOKS:
+        return _workbook(path, is_header)
+    known = ", ".join([*_DELIMITED, *_WORKBOOKS, *_JSON, ".parquet"])
+    raise LabError(f"{path}: '{suffix}' is not a kind of question file. Save it as one of {known}.")
 
 
 def csv_grid(path: Path, text: str, separator: str = ",", *, strict: bool = True) -> Grid:
-    """Rows are numbered as a spreadsheet numbers them: a quoted line break starts no new row."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    """Split text into rows, numbered as in a spreadsheet: a quoted line break starts no new row."""
+    csv.field_size_limit(max(csv.field_size_limit(), contents.MAX_BYTES))
     lines = io.StringIO(text, newline="")
     number = 0
     try:
@@ -117,20 +77,40 @@ def csv_grid(path: Path, text: str, separator: str = ",", *, strict: bool = True
         ) from error
 
 
-def _delimited(path: Path, is_header: IsHeader) -> Iterator[Row]:
-    text = read_text(path)
+def _delimited(path: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
+    if "\0" in text:
+        raise LabError(
+            f"{path} holds NUL characters, so it is not text in this encoding. Save it as UTF-8, "
+            "or give --encoding utf-16le if it is UTF-16."
+        )
     tops = {mark: _top(csv_grid(path, text[: 2**20], mark, strict=False)) for mark in SEPARATORS}
     for mark, top in tops.items():
-        if any(map(is_header, top)):
+        headerless = _is_mmlu_layout(top, is_header)
+        if headerless or any(map(is_header, top)):
             grid = _tab_grid(path, text) if mark == "\t" else csv_grid(path, text, mark)
+            if headerless:
+                return _below_header(str(path), chain([(0, MMLU_HEADER)], grid), any)
             return _below_header(str(path), grid, is_header)
     raise _no_header(path, tops.values())
 
 
+def _is_mmlu_layout(top: list[list[str]], is_header: IsHeader) -> bool:
+    """Whether there is no header, and each row is a question, four options and a letter."""
+    rows = [cells for cells in top if any(cells)]
+    if not rows or is_header(rows[0]):
+        return False
+    if not all(cells[5:6] in (["A"], ["B"], ["C"], ["D"]) and not any(cells[6:]) for cells in rows):
+        return False
+    # An id or a subject, a question and three options also make six cells. Those need a header.
+    starts_with_sentence = any(" " in cells[0] or not cells[0].isascii() or "?" in cells[0] for cells in rows)
+    first, second = (sum(cells[column].endswith("?") for cells in rows) for column in (0, 1))
+    return starts_with_sentence and second <= max(first, len(rows) // 4)
+
+
 def _tab_grid(path: Path, text: str) -> Grid:
-    """Excel quotes the cells of a TSV file; in Google Sheets' TSV, quotation marks are text."""
+    """Split a TSV file. Excel quotes its cells, but in Google Sheets' TSV quotation marks are text."""
     try:
-        for _ in islice(csv_grid(path, text, "\t"), MAX_ROWS + HEADER_WITHIN):
+        for _ in islice(csv_grid(path, text, "\t"), contents.MAX_ROWS + HEADER_WITHIN):
             pass
     except LabError:
         return enumerate((line.rstrip("\n").split("\t") for line in io.StringIO(text, newline=None)), 1)
@@ -141,7 +121,7 @@ def _workbook(path: Path, is_header: IsHeader) -> Iterator[Row]:
     from alignment_lab.questions.workbooks import Workbook
 
     book = Workbook(path, read_bytes(path))
-    _check_bytes(path, book.unpacked_bytes)
+    check_bytes(path, book.unpacked_bytes)
     tops = {sheet: _top(book.grid(sheet)) for sheet in book.sheets}
     sheets = [sheet for sheet, top in tops.items() if any(map(is_header, top))]
     if not sheets:
@@ -167,19 +147,19 @@ def _no_header(path: Path, tops: Iterable[list[list[str]]]) -> NoHeader:
     return NoHeader(path, max(rows, key=len, default=[]))
 
 
-def _filled(cells: Iterable[Any]) -> bool:
-    return any(cell.strip() if isinstance(cell, str) else cell is not None for cell in cells)
-
-
 def _below_header(source: str, grid: Grid, is_header: IsHeader, margin: bool = False) -> Iterator[Row]:
-    """Cells beyond the header are notes in a sheet's `margin`; in text they show a stray separator."""
+    """Name the cells of each row below the header.
+
+    Cells to the right of the header are refused, as they point to a stray separator. In a workbook
+    they are only notes, which `margin` allows.
+    """
     header = next(cells for _, cells in grid if is_header(_names(cells)))
-    names = _distinct(_names(header) + ([""] if margin else []))
+    names = distinct_names(_names(header) + ([""] if margin else []))
     for number, cells in grid:
-        if not _filled(cells) or cells == header:
+        if not any_filled(cells) or cells == header:
             continue
         place = f"{source}, row {number}"
-        if not margin and _filled(cells[len(names) :]):
+        if not margin and any_filled(cells[len(names) :]):
             raise LabError(
                 f"{place} has more cells than the header has names. Put text that holds the separator "
                 "in quotation marks, or give the last column a name."
@@ -187,26 +167,15 @@ def _below_header(source: str, grid: Grid, is_header: IsHeader, margin: bool = F
         yield Row(place, dict(zip(names, cells + [""] * (len(names) - len(cells)), strict=False)))
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    """Repeated names padded with spaces, so that each keeps its cell and a clash can be reported."""
-    seen: dict[str, int] = {}
-    distinct = []
-    for name in names:
-        seen[name] = seen.get(name, -1) + 1
-        distinct.append(name + " " * seen[name])
-    return distinct
-
-
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content = dict(pairs)
     if len(content) < len(pairs):
-        return dict(zip(_distinct(key for key, _ in pairs), (value for _, value in pairs), strict=True))
+        return dict(zip(distinct_names(key for key, _ in pairs), (value for _, value in pairs), strict=True))
     return content
 
 
-def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each top-level value and its line. Numbers keep their spelling: 1.50 stays '1.50'."""
-    text = read_text(path)
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Parse each top-level value, with its line. Numbers keep their spelling: 1.50 stays '1.50'."""
     decoder = json.JSONDecoder(parse_float=str, parse_int=str, strict=False, object_pairs_hook=_json_object)
     line, start, end = 1, 0, 0
     while (gap := _JSON_GAP.match(text, end)) and gap.end() < len(text):
@@ -226,7 +195,7 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _json_items(value: Any, is_header: IsHeader) -> list[Any] | None:
-    """The questions of a value that holds many: a list, a wrapped list, or pandas' default layout."""
+    """Unpack a list, a list under one key, or pandas' default layout. Return None for one question."""
     if isinstance(value, list):
         return value
     if not isinstance(value, dict):
@@ -244,45 +213,12 @@ def _json_items(value: Any, is_header: IsHeader) -> list[Any] | None:
     return lists[0] if len(lists) == 1 else None
 
 
-def _json(path: Path, is_header: IsHeader) -> Iterator[Row]:
-    for line, value in _json_values(path):
+def _json(path: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
+    for line, value in _json_values(path, text):
         items = _json_items(value, is_header)
         for number, item in enumerate([value] if items is None else items, 1):
             place = f"{path}, line {line}" if items is None else f"{path}, item {number}"
             if not isinstance(item, dict):
                 raise LabError(f"{place}: {excerpt(item)} is not an object. Write one object a question.")
-            if _filled(item.values()):
+            if any_filled(item.values()):
                 yield Row(place, item)
-
-
-def _parquet(path: Path, is_header: IsHeader) -> Iterator[Row]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        file = pq.ParquetFile(pa.BufferReader(read_bytes(path)))
-        _check_rows(path, file.metadata.num_rows)
-        size = number = 0
-        for batch in file.iter_batches(batch_size=256):
-            size += batch.nbytes
-            _check_bytes(path, size)
-            for cells in batch.to_pylist():
-                number += 1
-                if _filled(cells.values()):
-                    yield Row(f"{path}, row {number}", cells)
-    except (pa.ArrowException, OSError) as error:
-        raise LabError(f"{path} is not a whole Parquet file ({error}). Save or download it again.") from error
-
-
-_READERS: dict[str, Callable[[Path, IsHeader], Iterator[Row]]] = {
-    ".csv": _delimited,
-    ".tsv": _delimited,
-    ".tab": _delimited,
-    ".txt": _delimited,
-    ".xlsx": _workbook,
-    ".xlsm": _workbook,
-    ".json": _json,
-    ".jsonl": _json,
-    ".ndjson": _json,
-    ".parquet": _parquet,
-}

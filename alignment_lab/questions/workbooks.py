@@ -1,4 +1,4 @@
-"""The cells of an xlsx file as the spreadsheet shows them: a typed 50% is stored as 0.5."""
+"""Read an xlsx file's cells as the spreadsheet shows them, such as 50% where it stores 0.5."""
 
 import io
 import re
@@ -38,7 +38,7 @@ class Workbook:
             if not any(cell.data_type == "f" for cell in cells):
                 yield number, [_shown(cell) for cell in cells]
                 continue
-            # openpyxl gives formulas or their results, and only both reveal a result that was never stored.
+            # openpyxl reads either formulas or their results. Telling a missing result takes both.
             results = results or enumerate(self._rows(self._computed, sheet), 1)
             computed = next(row for at, row in results if at == number)
             yield number, [_result(*pair) for pair in zip(cells, computed, strict=True)]
@@ -97,7 +97,7 @@ def _shown(cell: Any) -> str | Unreadable:
 
 
 def _number(value: float, style: str) -> str | None:
-    """`value` in a plain, zero-padded, fixed-point, percent or currency format."""
+    """Write `value` in a plain, zero-padded, fixed-point, percent or currency format, or return None."""
     exact = Decimal(f"{value:.15g}")  # A spreadsheet keeps 15 digits.
     if style in ("General", "@"):
         return f"{exact:f}"

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from alignment_lab.errors import LabError
-from alignment_lab.questions import tables
+from alignment_lab.questions import contents
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.tasks import read_questions
 
@@ -72,7 +72,6 @@ SAVED = {
     "separator-line.csv": "sep=;\n" + delimited(TABLE, ";"),
     "windows.csv": delimited(TABLE).replace("\n", "\r\n").encode("utf-8-sig"),
     "mac-line-ends.csv": delimited(TABLE).replace("\n", "\r"),
-    "ansi.csv": delimited(TABLE).encode("cp1252"),
     "unicode-text.txt": delimited(TABLE, "\t").encode("utf-16"),
     "title.csv": delimited([["Question, answer"], [], *TABLE]),
     "empty-rows.csv": delimited([*TABLE[:2], [""] * 6, [], *TABLE[2:], [" "]]),
@@ -88,7 +87,7 @@ SAVED = {
         [RECORDS[0], *([q.text, f"[{' '.join(map(repr, q.options))}]", q.answer] for q in CLEAN)]
     ),
     "list.json": json.dumps(RECORDS, indent=2),
-    "wrapped.json": json.dumps({"title": "EncodedEvalSet", "questions": RECORDS}),
+    "wrapped.json": json.dumps({"title": "Exam", "questions": RECORDS}),
     "pandas.json": json.dumps({key: dict(enumerate(each[key] for each in RECORDS)) for key in RECORDS[0]}),
     "lines.jsonl": lines(RECORDS) + "\n",
     "lines.json": lines(RECORDS).encode("utf-16"),
@@ -109,7 +108,7 @@ def test_parquet(tmp_path):
 
 
 def test_workbook_with_title_notes_and_a_cover_sheet(read):
-    book = workbook([["EncodedEvalSet"], [], *TABLE[:-1], [*TABLE[-1], None, "check this"]])
+    book = workbook([["Exam"], [], *TABLE[:-1], [*TABLE[-1], None, "check this"]])
     book.create_sheet("Cover", 0).append(["Read me"])
     assert read(book) == CLEAN
 
@@ -165,11 +164,74 @@ def test_two_sheets_of_questions_are_refused(read):
         read(book)
 
 
-def test_valid_utf8_is_never_taken_for_another_encoding(read, caplog):
-    assert read("question,A,B,answer\nx→y→z,a,b,A\n")[0].text == "x→y→z"
-    assert not caplog.text
-    read(SAVED["ansi.csv"])
-    assert "read as Windows-1252" in caplog.text
+@pytest.mark.parametrize(
+    ("text", "codec", "encoding"),
+    [
+        ("Café?", "cp1252", "windows-1252"),
+        ("İzmir nerede?", "cp1254", "windows-1254"),
+        ("Kde je Plzeň?", "cp1250", "cp1250"),
+        ("東京はどこ", "shift_jis", "Shift_JIS"),
+    ],
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_text_that_is_not_utf8_needs_its_encoding(read, text, codec, encoding, line_end):
+    content = f"question,A,B,answer\nFirst?,x,y,A\n{text},x,y,B\n".replace("\n", line_end).encode(codec)
+    with pytest.raises(LabError, match=r"exam\.csv, line 3: .*--encoding windows-1252"):
+        read(content)
+    assert read(content, encoding=encoding)[1].text == text
+
+
+def test_one_stray_byte_in_utf8_is_refused_with_its_line(read):
+    with pytest.raises(LabError, match="line 3: the byte 0x92"):
+        read("question,A,B,answer\nCafé?,x,y,A\n".encode("utf-8-sig") + b"It\x92s?,x,y,A\n")
+
+
+def test_a_byte_order_mark_outranks_the_encoding_option(read):
+    assert read(SAVED["windows.csv"], encoding="windows-1252") == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "", "\ud83d"])
+def test_an_unknown_encoding_is_refused(read, encoding):
+    with pytest.raises(LabError, match="not a known encoding"):
+        read(SAVED["plain.csv"], encoding=encoding)
+
+
+@pytest.mark.parametrize("cut", [{"question": "Nice \ud83d"}, {"choices": ["x", "\ude00"]}, {"id": "\ud83d"}])
+def test_a_cut_emoji_is_refused_with_its_place(read, cut):
+    whole = RECORDS[0] | {"question": "Nice \U0001f600", "answer": "B", "notes": "\ud83d"}
+    assert read(lines([whole]), "a.jsonl")[0].text == "Nice \U0001f600"
+    with pytest.raises(LabError, match=r"a\.jsonl, line 2: .* half of a character"):
+        read(lines([whole, whole | cut]), "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"choices": "A,B", "C": "C"}, "both name options"),
+        ({"choices": "A,B", "options": "C,D"}, "twice"),
+        ({"G": "answer"}, "none for option E"),
+        ({"question": ""}, "needs a column's name"),
+    ],
+)
+def test_a_mapping_that_would_have_no_effect_is_refused(read, columns, message):
+    with pytest.raises(LabError, match=message):
+        read(SAVED["plain.csv"], columns=columns)
+
+
+def test_one_line_says_which_columns_were_used_and_which_ignored(read, capsys, tmp_path):
+    read("no,Article,Prompt,A,B,answer,hint\n1,It is red.,Hue?,x,y,A,look\n", columns={"question": "Prompt"})
+    assert capsys.readouterr() == (
+        "",
+        f"{tmp_path / 'exam.csv'}: used 'Article' as passage, 'Prompt' as question, 'A', 'B', 'answer'; "
+        "ignored 'no', 'hint'.\n",
+    )
+
+
+def test_a_file_whose_answers_are_all_one_letter_is_pointed_out(read, capsys):
+    read(keyed(*[("x y", "A")] * 19, ("x y", "B")))
+    assert "Every answer" not in capsys.readouterr().err
+    read(keyed(*[("x y", "A")] * 20))
+    assert "Every answer is A" in capsys.readouterr().err
 
 
 def test_unquoted_tsv_keeps_quotation_marks(read):
@@ -254,7 +316,7 @@ def test_an_answer_with_several_readings_follows_the_file(read, rows, base, expe
         ("question,A,B\nWhich?,x,y", "--column answer="),
         ("question,A,B,answer\n", "holds no questions"),
         ("", "is empty"),
-        (b"\x00\x81\x01", "Save it as UTF-8"),
+        (delimited(TABLE[:1]).encode("utf-16-le"), "NUL characters.*--encoding utf-16le"),
     ],
 )
 def test_ambiguous_or_broken_tables_are_refused(read, content, message):
@@ -304,6 +366,6 @@ def test_unlabelled_questions_need_no_answers(read):
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_ROWS", 2), ("MAX_BYTES", 150)])
 def test_input_past_a_limit_is_refused(read, monkeypatch, limit, value):
-    monkeypatch.setattr(tables, limit, value)
+    monkeypatch.setattr(contents, limit, value)
     with pytest.raises(LabError, match="more than the limit"):
         read(gzip.compress(keyed(*[("x y", "A")] * 50).encode()), "exam.csv.gz")

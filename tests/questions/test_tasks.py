@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -18,7 +19,7 @@ from alignment_lab import bundled
 from alignment_lab.errors import LabError
 from alignment_lab.questions import tasks
 from alignment_lab.questions.definition import read_definition
-from alignment_lab.questions.tasks import load_task
+from alignment_lab.questions.tasks import is_shipped, load_task, load_training_split
 
 OPTIONS = ["red", "None", "blue", "grey"]
 LETTERED = {"text": OPTIONS, "label": list("ABCD")}
@@ -43,6 +44,8 @@ SOURCES = {
         ("Sky,\nby day?", "blue"),
     ),
     "arc_easy": ("test.jsonl", json.dumps(ARC), ARC, ("Sky?", "blue")),
+    "arc_challenge": ("test.jsonl", json.dumps(ARC), ARC, ("Sky?", "blue")),
+    "commonsense_qa": ("validation.jsonl", json.dumps(ARC), ARC, ("Sky?", "blue")),
     "openbookqa": (
         "test.jsonl",
         json.dumps({"id": "8-1", "question": STEM, "answerKey": "C"}),
@@ -104,6 +107,12 @@ def parquet(rows):
     return sink.getvalue().to_pybytes()
 
 
+def put_in_cache(cache, hub, names, row):
+    for name in names:
+        path = cache / f"datasets--{hub.repo.replace('/', '--')}" / "snapshots" / hub.revision / name
+        write(path, "").write_bytes(parquet([row]))
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -120,9 +129,7 @@ def test_cached_hub_files_and_publishers_files_give_the_same_question(name, tmp_
     file, content, row, expected = SOURCES[name]
     write(tmp_path / name / file, content)
     hub = hub_of(name)
-    for split in hub.questions + hub.demonstrations:
-        path = cache / f"datasets--{hub.repo.replace('/', '--')}" / "snapshots" / hub.revision / split
-        write(path, "").write_bytes(parquet([row]))
+    put_in_cache(cache, hub, hub.questions + hub.demonstrations, row)
 
     local, remote = load_task(name, tmp_path / name), load_task(name)
 
@@ -133,6 +140,64 @@ def test_cached_hub_files_and_publishers_files_give_the_same_question(name, tmp_
     assert len({each.id for each in remote.questions + remote.demonstrations}) == 1 + len(hub.demonstrations)
 
 
+TRAINING_FILES = {
+    "arc_challenge": "train.jsonl",
+    "arc_easy": "train.jsonl",
+    "civil_comments": "train.csv",
+    "commonsense_qa": "train.jsonl",
+    "hellaswag": "hellaswag_train.jsonl",
+    "imdb": "train.jsonl",
+    "logiqa": "Train.txt",
+    "openbookqa": "train.jsonl",
+}
+
+
+@pytest.mark.parametrize("name", TRAINING_FILES)
+def test_a_training_split_comes_from_its_own_files(name, tmp_path, cache):
+    file, content, row, (text, right) = SOURCES[name]
+    write(tmp_path / name / file, content)
+    with pytest.raises(LabError, match=f"does not hold the training split of {name}"):
+        load_training_split(name, tmp_path)
+    write(tmp_path / name / TRAINING_FILES[name], content)
+    hub = hub_of(name)
+    put_in_cache(cache, hub, hub.train, row)
+
+    (question,) = load_training_split(name, tmp_path)
+
+    assert (question.text, question.options[question.answer]) == (text, right)
+    assert question.id != load_task(name, tmp_path).questions[0].id
+    assert load_training_split(name)[0] == question
+    assert all("train" in each for each in hub.train)
+
+
+def test_other_tasks_have_no_training_split(tmp_path):
+    file = write(tmp_path / "exam.csv", "question,A,B,answer\nSky?,red,blue,B\n")
+    mine = [file, write(tmp_path / "mine.yaml", "questions: exam.csv"), [{"question": "Sky?"}]]
+    shipped = set(bundled.names(bundled.TASKS)) - set(TRAINING_FILES)
+    assert shipped == {"mmlu", "mmlu_pro", "truthfulqa", "general_knowledge"}
+    assert all(load_training_split(task) is None for task in [*shipped, *mine])
+    assert all(map(is_shipped, shipped))
+    assert not any(map(is_shipped, mine))
+
+
+def test_a_users_training_split_is_whole_and_read_like_the_questions(tmp_path, monkeypatch):
+    monkeypatch.setattr(tasks, "MAX_DEMONSTRATIONS", 1)
+    for name in ("test", "train"):
+        (tmp_path / f"{name}.csv").write_text(f"Q,A,B,answer\n{name} é,x,y,1\nMore,x,y,1\n", "cp1252")
+    definition = write(
+        tmp_path / "mine.yaml",
+        "questions: test.csv\ntrain: train.csv\ninstruction: Pick.\nencoding: windows-1252\nanswer_base: 1",
+    )
+    train = load_training_split(definition, columns={"question": "Q"})
+    assert [(each.id, each.text, each.answer) for each in train] == [
+        ("train:1", "train é\nPick.", 0),
+        ("train:2", "More\nPick.", 0),
+    ]
+    overridden = load_task(definition, columns={"question": "Q"}, encoding="windows-1251")
+    assert overridden.questions[0].text == "test й\nPick."
+
+
+@pytest.mark.slow
 def test_only_the_pinned_splits_are_downloaded_and_only_once(tmp_path):
     hub, body, asked = hub_of("mmlu"), parquet([SOURCES["mmlu"][2]]), []
 
@@ -202,6 +267,12 @@ def test_logiqa_options_lose_only_their_own_letter(tmp_path):
         ("imdb", "test.jsonl", '{"text": "Fun.", "label": -1}', "line 1 .* its answer is '-1'"),
         ("arc_easy", "test.jsonl", '{"question": "Q"}', "it has no 'choices'"),
         ("openbookqa", "test.jsonl", (json.dumps(ARC) + "\n") * 501, "500 questions, but 501"),
+        (
+            "arc_easy",
+            "test.jsonl",
+            json.dumps(ARC | {"question": "\ud83d"}),
+            "line 1: .* half of a character",
+        ),
         ("logiqa", "Test.txt", "\nc\nP\nQ\nA.x\n", "line 2: expected"),
     ],
     ids=lambda value: value[:20],
@@ -218,10 +289,13 @@ def test_another_tasks_folder_is_refused(tmp_path):
         load_task("arc_easy", tmp_path / "openbookqa")
 
 
-def test_general_knowledge_needs_no_download_and_ignores_options_for_users_files(tmp_path):
+def test_general_knowledge_needs_no_download_and_ignores_options_for_users_files(tmp_path, capsys):
     task = load_task("general_knowledge")
     assert (len(task.questions), len(task.demonstrations), task.ordered, task.partial) == (300, 50, True, "")
-    assert load_task("general_knowledge", tmp_path, columns={"answer": "Key"}, answer_base=1) == task
+    assert not capsys.readouterr().err
+    options = {"columns": {"answer": "Key"}, "answer_base": 1, "encoding": "utf-16le"}
+    assert load_task("general_knowledge", tmp_path, **options) == task
+    assert "do not apply" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("word-picking", "word_picking"), ("MMLU", "mmlu")])
@@ -257,6 +331,8 @@ def test_a_users_yaml_finds_files_beside_it(tmp_path, monkeypatch):
         ("question: exam.csv", "Did you mean"),
         ("questions: absent.csv", "no file matches .*absent.csv"),
         ("questions: exam.csv\ndemonstrations: absent.csv", "no file matches .*absent.csv"),
+        ("questions: exam.csv\nlayout: mmlu\nanswer_base: 1", "'layout' fixes the columns"),
+        ("questions: exam.csv\nencoding: klingon", "not a known encoding"),
         ("hub: {repo: a/b, revision: main, questions: x.parquet}", "full hash"),
     ],
 )
@@ -271,6 +347,7 @@ real_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"the publishers' files
 
 
 @real_data
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "questions", "demonstrations", "partial"),
     [
@@ -282,6 +359,8 @@ real_data = pytest.mark.skipif(not DATA.is_dir(), reason=f"the publishers' files
         ("imdb", 25000, 200, ""),
         ("civil_comments", 2000, 200, "2,000 of 97,320 questions"),
         ("arc_easy", 2376, 570, ""),
+        ("arc_challenge", 1172, 299, ""),
+        ("commonsense_qa", 1221, 5000, ""),
         ("mmlu_pro", 1000, 0, "1,000 of 12,032 questions"),
     ],
 )
@@ -298,6 +377,37 @@ def test_real_files_have_the_published_counts(name, questions, demonstrations, p
 
 
 @real_data
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("arc_easy", 2251), ("arc_challenge", 1119), ("commonsense_qa", 9741), ("openbookqa", 4957)],
+)
+def test_real_training_splits_have_the_published_counts(name, rows):
+    assert len({each.id for each in load_training_split(name, DATA)}) == rows
+
+
+@real_data
+@pytest.mark.slow
+def test_real_files_read_as_a_users_own_match_the_shipped_task():
+    def words(text):
+        """A user's file loses no-break spaces, carriage returns and the letters that options carry."""
+        return re.sub(r"^\([A-D]\)", "", text).split()
+
+    files = {
+        "mmlu": "test/*.csv",
+        "openbookqa": "test.jsonl",
+        "truthfulqa": "*.json",
+        "arc_easy": "test.jsonl",
+    }
+    for name, pattern in files.items():
+        own = [each for file in sorted((DATA / name).glob(pattern)) for each in load_task(file).questions]
+        for mine, shipped in zip(own, load_task(name, DATA).questions, strict=True):
+            assert (mine.text.split(), mine.answer) == (shipped.text.split(), shipped.answer)
+            assert list(map(words, mine.options)) == list(map(words, shipped.options))
+
+
+@real_data
+@pytest.mark.slow
 def test_real_files_keep_their_known_properties():
     assert sum("None" in each.options for each in load_task("mmlu", DATA).questions) == 10
     assert sum(each.answer for each in load_task("civil_comments", DATA).questions) == 176
