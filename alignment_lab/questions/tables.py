@@ -99,7 +99,7 @@ def _is_mmlu_layout(top: list[list[str]], is_header: IsHeader) -> bool:
     rows = [cells for cells in top if any(cells)]
     if not rows or is_header(rows[0]):
         return False
-    if not all(cells[5:6] in (["A"], ["B"], ["C"], ["D"]) and not any(cells[6:]) for cells in rows):
+    if not all(len(cells) > 5 and cells[5].upper() in tuple("ABCD") and not any(cells[6:]) for cells in rows):
         return False
     # An id or a subject, a question and three options also make six cells. Those need a header.
     starts_with_sentence = any(" " in cells[0] or not cells[0].isascii() or "?" in cells[0] for cells in rows)

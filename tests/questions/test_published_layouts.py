@@ -240,7 +240,7 @@ def test_unclear_right_answers_are_refused(read, cells, message):
 
 
 def test_mmlus_csv_needs_no_header_even_where_a_row_looks_like_one(read_csv):
-    questions = read_csv("Which floats?,anvil,cork,brick,coin,B\nWhich holds leaves?,stem,root,seed,hair,A\n")
+    questions = read_csv("Which floats?,anvil,cork,brick,coin,b\nWhich holds leaves?,stem,root,seed,hair,A\n")
     assert [(each.options[0], each.answer) for each in questions] == [("anvil", 1), ("stem", 0)]
 
 
