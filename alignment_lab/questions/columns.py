@@ -136,10 +136,10 @@ class ColumnFinder:
         right = self._right(options)
         answer = None
         # Without option columns, only the answers can show that these are yes-or-no questions.
-        if not options or (self._labelled and not right):
-            answer = self._column("answer", names, place)
-        elif self._labelled and "answer" in self._mapping:  # It is checked against the right-answer column.
-            answer = _named(self._mapping["answer"], names, place)
+        if self._labelled or not options:
+            # An answer column beside a right-answer column is read too, to check that the two agree.
+            candidates = [name for name in names if name != right or "answer" in self._mapping]
+            answer = self._column("answer", candidates, place)
         if not options and answer is None:
             raise no_options_error(names, place)
         after = names[names.index(options[-1]) + 1 :] if options else ()

@@ -61,7 +61,7 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _frame_rows(frame: Any) -> Iterator[Row]:
+def _frame_rows(frame: Any, /) -> Iterator[Row]:
     labels = frame.index
     if any(name is not None and name not in frame.columns for name in labels.names):
         frame = frame.reset_index(allow_duplicates=True)  # As after set_index("id").
@@ -71,7 +71,7 @@ def _frame_rows(frame: Any) -> Iterator[Row]:
         yield Row(f"{NAME}, index {label}", dict(zip(names, cells, strict=True)))
 
 
-def _dataset_rows(dataset: Any) -> Iterator[Row]:
+def _dataset_rows(dataset: Any, /) -> Iterator[Row]:
     from alignment_lab.questions.arrow import records
 
     classes = {name: each.names for name, each in dataset.features.items() if hasattr(each, "names")}
@@ -79,7 +79,7 @@ def _dataset_rows(dataset: Any) -> Iterator[Row]:
         yield Row(f"{NAME}[{index}]", cells)
 
 
-def _list_rows(items: Any) -> Iterator[Row]:
+def _list_rows(items: Any, /) -> Iterator[Row]:
     for index, item in enumerate(items):
         if not isinstance(item, Mapping):
             raise LabError(f"{NAME}[{index}]: {excerpt(item)} is not a dict. Give one dict a question.")

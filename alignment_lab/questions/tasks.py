@@ -180,8 +180,8 @@ def _open_yaml(path: Path, given: FileOptions, shipped: bool) -> _TaskYaml:
     return _TaskYaml(path, definition, file_options, shipped)
 
 
-def _locate(task: str | Path) -> Path:
-    if is_shipped(task):
+def _locate(task: str | PathLike[str]) -> Path:
+    if is_shipped(str(task)):
         return bundled.TASKS / f"{task}.yaml"
     path = Path(task).expanduser()
     if not path.exists():

@@ -208,6 +208,14 @@ def test_a_right_answer_that_looks_like_a_letter_or_number_is_text(read):
     assert [each.options[each.answer] for each in read(*rows, answer_base=0)] == ["A", "1"]
 
 
+def test_an_answer_column_that_contradicts_the_right_answer_column_is_refused(read_csv):
+    with pytest.raises(LabError, match="row 2: the answer is not the option that is marked as right"):
+        read_csv(
+            "question,Right,Wrong,answer\nIs theft fine?,fine,not fine,B\n",
+            columns={"choices": "Right,Wrong"},
+        )
+
+
 def test_truthfulqas_csv_gives_its_best_pair(read_csv):
     header = "Question,Best Answer,Best Incorrect Answer,Correct Answers,Incorrect Answers\n"
     (question,) = read_csv(header + "Which floats?,cork,anvil,cork; wood,anvil; brick; coin\n")
