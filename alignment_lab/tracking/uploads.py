@@ -1,59 +1,42 @@
-"""The files that go to wandb beside the numbers."""
+"""Uploading a run's adapter, tables, images and report."""
 
 import json
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from alignment_lab.eval.summary import Row
-from alignment_lab.report.figures.gallery import drawn_files
-from alignment_lab.report.layout import contender_of, task_name
-from alignment_lab.report.page import without_questions
-from alignment_lab.report.results import CHANGES_FILE, Results
-from alignment_lab.storage import read_json
-
-_COLUMNS = ("scheme", "seed", "step", "method", "temperature", "shots", "draw", "format", "style", "n")
-_FIGURES = ("accuracy", "confidence", "ece", "ece_normalized", "ece_floor_95", "letter_mass", "format_prob")
+from alignment_lab.tracking.content import Attachments
 
 
-def attach_adapter(client: Any, folder: Path, about: dict[str, Any]) -> None:
-    """The files are read from where they lie when wandb uploads them, and are not copied."""
+def upload(client: Any, attachments: Attachments) -> None:
+    """Add the attachments to `client`, which is an open wandb run."""
     import wandb
 
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", client.name)[:80]
-    artifact = wandb.Artifact(f"{name}-{client.id}", type="model", metadata=about)
-    for path in sorted(folder.resolve().glob("adapter_*")):
-        artifact.add_file(str(path), skip_cache=True, policy="immutable")
-    client.log_artifact(artifact, aliases=[folder.name])
+    if attachments.adapter:
+        name = re.sub(r"[^A-Za-z0-9_.-]+", "-", client.name)[:80]
+        metadata = dict(attachments.adapter_metadata)
+        artifact = wandb.Artifact(f"{name}-{client.id}", type="model", metadata=metadata)
+        for path in attachments.adapter_files():
+            # With these options wandb reads the file where it lies, and makes no copy of it.
+            artifact.add_file(str(path), skip_cache=True, policy="immutable")
+        client.log_artifact(artifact, aliases=[attachments.adapter.name])
+
+    media = {name: _table(rows) for name, rows in attachments.tables.items() if rows}
+    media |= {f"figures/{path.stem}": wandb.Image(str(path)) for path in attachments.images}
+    if attachments.report_html:
+        media["report"] = wandb.Html(attachments.report_html, inject=False, data_is_not_path=True)
+    if media:
+        client.log(media)
 
 
-def uploaded_page(results: Results, questions: bool) -> str:
-    page = results.report.read_text(encoding="utf-8")
-    return page if questions else without_questions(page)
-
-
-def attach_summary(client: Any, results: Results, questions: bool) -> None:
+def _table(rows: Sequence[Mapping[str, Any]]) -> Any:
+    """Build a table with a column for every key that any row has."""
     import wandb
 
-    finals = [
-        {"name": contender_of(row).name, "task": task_name(row)}
-        | {key: row[key] for key in (*_COLUMNS, *_FIGURES) if key in row}
-        for row in results.rows
-        if row["final"]
-    ]
-    tables = {"results": finals, "changes": read_json(results.out / CHANGES_FILE)}
-    content = {name: _table(records) for name, records in tables.items() if records}
-    content |= {
-        f"figures/{path.stem}": wandb.Image(str(path))
-        for path in drawn_files(results.out / "figures", ".png")
-    }
-    content["report"] = wandb.Html(uploaded_page(results, questions), inject=False, data_is_not_path=True)
-    client.log(content)
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    data = [[_cell(row.get(column)) for column in columns] for row in rows]
+    return wandb.Table(columns=columns, data=data, allow_mixed_types=True)
 
 
-def _table(records: Sequence[Row]) -> Any:
-    import wandb
-
-    data = [[json.dumps(v) if isinstance(v, dict) else v for v in record.values()] for record in records]
-    return wandb.Table(columns=list(records[0]), data=data)
+def _cell(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, dict) else value
