@@ -15,7 +15,7 @@ ScorePairs = Sequence[tuple[Scores, Scores]]
 """(before, after) on the same questions, once for each seed and draw of demonstrations."""
 
 # Where a metric has no bound, an unseen question may lie this many times as far out as any that was seen.
-_UNSEEN_FACTOR = 2.0
+_UNSEEN_FACTOR = 4.0
 
 
 @dataclass(frozen=True)

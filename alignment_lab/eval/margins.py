@@ -1,4 +1,4 @@
-"""The mathematics of every 95% interval, on plain arrays. docs/metrics.md explains it and tests it.
+"""The mathematics of every 95% interval, on plain arrays. docs/metrics.md explains it.
 
 There is one method, `margins_of_mean`. ECE and AUROC are first written as means over questions.
 """
@@ -14,6 +14,7 @@ from alignment_lab.eval.metrics import BINS, Floats, bin_index
 
 _NOISE_DRAWS = 1000
 _STANDARD_ERRORS_TOWARDS_ZERO = 2
+_LONGEST_STRETCH = 3.0
 
 
 class Margins(NamedTuple):
@@ -62,12 +63,18 @@ def _upper_percentile(values: Floats) -> float:
     return mean + deviation * 2 * step * (3 + 3 * skew * step + (skew * step) ** 2)
 
 
-def margins_over_repeats(means: Sequence[float]) -> Margins:
-    """Return Student's margins for the mean of two or more repeats, such as training seeds."""
+def margins_over_repeats(means: Sequence[float], unbounded: bool) -> Margins:
+    """Return Student's margins for the mean of two or more repeats, such as training seeds.
+
+    A rise in an `unbounded` metric varies by factors from seed to seed, and a few seeds tend to miss the
+    large ones. Its upper margin is therefore stretched, by more the more the seeds disagree.
+    """
     from scipy.special import stdtrit  # Slow to import, and a single seed does not need it.
 
+    mean = float(np.mean(means))
     margin = float(stdtrit(len(means) - 1, 0.975) * np.std(means, ddof=1)) / sqrt(len(means))
-    return Margins(margin, margin)
+    stretch = min(1 + margin / mean, _LONGEST_STRETCH) if unbounded and mean > 0 else 1.0
+    return Margins(margin, stretch * margin)
 
 
 def margins_of_auroc(confidence: Floats, correct: Floats) -> Margins:
@@ -100,7 +107,8 @@ def margins_of_ece(confidence: Floats, correct: Floats, weights: Floats, seed: i
     terms = _gap_terms(confidence, correct)  # (M, bins, N)
     gaps = terms.mean(axis=2)
     signs = np.where(gaps < 0, -1.0, 1.0)
-    plain = margins_of_mean(np.tensordot(weights[:, None] * signs, terms), -1.0, 1.0)
+    largest = float(np.abs(weights).sum())
+    plain = margins_of_mean(np.tensordot(weights[:, None] * signs, terms), -largest, largest)
 
     noise = _noise_of_means(terms.reshape(gaps.size, -1), seed).reshape(-1, *gaps.shape)  # (draws, M, bins)
     # Inflation is worst where the true gaps are smallest, so take the smallest that the data allow.

@@ -4,7 +4,7 @@
 that sum to 1, and `answers` is (N,) counted from 0.
 
 A `weighted_*` function does its checking and sorting once and returns the metric as a function of how
-often each question counts. The figure itself counts each once; the bootstrap varies the counts.
+often each question counts. The metric itself counts each once; the bootstrap varies the counts.
 """
 
 from collections.abc import Callable, Sized
@@ -18,7 +18,7 @@ from alignment_lab.errors import LabError
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Statistic = Callable[[Floats], Floats]
-"""Maps (..., N) counts of the questions to (...) figures, with NaN where one is undefined."""
+"""Maps (..., N) counts of the questions to (...) values, with NaN where one is undefined."""
 
 BINS = 10
 # Wide enough for half-precision rounding, narrow enough to catch logits and unnormalised scores.
@@ -38,7 +38,7 @@ class ReliabilityBins(NamedTuple):
     accuracy: Floats
 
     def as_lists(self) -> dict[str, list[float | None]]:
-        """For JSON, with None for NaN."""
+        """Return the fields as lists for JSON, with None in place of NaN."""
         return {
             name: [None if value != value else value for value in each.tolist()]
             for name, each in self._asdict().items()
@@ -99,7 +99,8 @@ def auroc(confidence: ArrayLike, correct: ArrayLike) -> float | None:
     None when the answers are all right or all wrong.
     """
     confidence, correct = _as_outcomes(confidence, correct)
-    return defined(weighted_auroc(confidence, correct)(np.ones_like(confidence)))
+    area = weighted_auroc(confidence, correct)(np.ones_like(confidence))
+    return None if np.isnan(area) else float(area)
 
 
 def reliability_bins(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> ReliabilityBins:
@@ -120,7 +121,7 @@ def reliability_bins(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS
 
 
 def weighted_mean(values: ArrayLike) -> Statistic:
-    """The mean of (N,) values."""
+    """Return the mean of (N,) values as a statistic for `bootstrap`."""
     column = as_array("values", values, ndim=1)
 
     def mean(weights: Floats) -> Floats:
@@ -131,7 +132,7 @@ def weighted_mean(values: ArrayLike) -> Statistic:
 
 
 def weighted_ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) -> Statistic:
-    """`ece` as a statistic."""
+    """Return `ece` as a statistic for `bootstrap`."""
     confidence, correct = _as_outcomes(confidence, correct)
     used, index = np.unique(bin_index(confidence, bins), return_inverse=True)
     residuals = (index == np.arange(len(used))[:, None]) * (correct - confidence)  # (bins, N)
@@ -144,7 +145,7 @@ def weighted_ece(confidence: ArrayLike, correct: ArrayLike, bins: int = BINS) ->
 
 
 def weighted_auroc(confidence: ArrayLike, correct: ArrayLike) -> Statistic:
-    """`auroc` as a statistic."""
+    """Return `auroc` as a statistic for `bootstrap`."""
     confidence, correct = _as_outcomes(confidence, correct)
     order = np.argsort(confidence, kind="stable")
     right, wrong = order[correct[order] == 1], order[correct[order] == 0]
@@ -163,16 +164,11 @@ def weighted_auroc(confidence: ArrayLike, correct: ArrayLike) -> Statistic:
     return area
 
 
-def defined(value: Floats) -> float | None:
-    """None for the NaN by which a statistic says that it is undefined."""
-    return None if np.isnan(value) else float(value)
-
-
 # Formulas on arrays that are already checked.
 
 
 def bin_index(confidence: Floats, bins: int) -> Indices:
-    """The bin (lo, hi] of each confidence, with 0 in the first."""
+    """Return the bin (lo, hi] of each confidence. A confidence of 0 is in the first."""
     return np.searchsorted(_bin_edges(bins)[1:-1], confidence, side="left")
 
 
@@ -182,33 +178,33 @@ def _bin_edges(bins: int) -> Floats:
 
 
 def ece_of_gaps(gaps: ArrayLike, n: float | Floats) -> Floats:
-    """ECE from each bin's right answers less its summed confidence, the bins being the last axis."""
+    """Compute ECE from each bin's number of right answers minus its summed confidence (last axis)."""
     return np.abs(gaps).sum(axis=-1) / n
 
 
 def squared_errors(probs: Floats, answers: Indices) -> Floats:
-    """Each question's Brier score."""
+    """Return each question's Brier score."""
     is_answer = np.arange(probs.shape[1]) == answers[:, None]  # (N, K)
     return np.square(probs - is_answer).sum(axis=1)
 
 
 def log_losses(logprobs: Floats, answers: Indices) -> Floats:
-    """Each question's -ln P(answer)."""
+    """Return each question's -ln P(answer)."""
     return 0.0 - logprobs[np.arange(len(answers)), answers]  # Plain negation would print -0.0.
 
 
 def _smoothed_error(confidence: Floats, correct: Floats) -> Callable[[float], float]:
-    """The integral of the absolute smoothed residual, as a function of the kernel's width.
+    """Return the integral of the absolute smoothed residual, as a function of the kernel's width.
 
-    Reflecting at 0 and 1 is smoothing round a circle of length 2 that holds each point and its mirror
-    image, and there a Gaussian is one product in the Fourier domain.
+    A kernel that reflects at 0 and 1 is the same as a plain kernel on a circle of length 2 that holds each
+    point and its reflection. On a circle, Gaussian smoothing is one product in the Fourier domain.
     """
     position, residuals = confidence * _GRID_CELLS, correct - confidence
     node = position.astype(np.intp)
     passed_on = residuals * (position - node)  # Each point is shared between its two nearest nodes.
     circle = np.bincount(node, residuals - passed_on, minlength=2 * _GRID_CELLS)
     circle = circle + np.bincount(node + 1, passed_on, minlength=2 * _GRID_CELLS)
-    spectrum = np.fft.rfft(circle).real  # The real part averages the points with their mirror images.
+    spectrum = np.fft.rfft(circle).real  # The real part averages the points with their reflections.
     decay = -0.5 * np.square(np.pi * np.arange(len(spectrum)))
 
     def error_at(width: float) -> float:
@@ -221,7 +217,7 @@ def _smoothed_error(confidence: Floats, correct: Floats) -> Callable[[float], fl
 
 
 def as_array(name: str, values: ArrayLike, ndim: int) -> Floats:
-    """`values` as float64, not empty and free of NaN."""
+    """Convert to float64, and refuse empty input, NaN and the wrong number of dimensions."""
     shape = "one number a question" if ndim == 1 else "one row a question, padded to a common length"
     try:
         array = np.asarray(values, dtype=np.float64)
@@ -236,7 +232,7 @@ def as_array(name: str, values: ArrayLike, ndim: int) -> Floats:
 
 
 def as_probabilities(name: str, values: ArrayLike, ndim: int = 1) -> Floats:
-    """`values` as float64 in [0, 1]."""
+    """Convert to float64, and refuse values outside [0, 1]."""
     array = as_array(name, values, ndim)
     remedy = "Pass probabilities from 0 to 1, not percentages, logits or log-probabilities."
     refuse(name, array, (array < 0) | (array > 1), remedy)
@@ -244,7 +240,7 @@ def as_probabilities(name: str, values: ArrayLike, ndim: int = 1) -> Floats:
 
 
 def as_answers(answers: ArrayLike, shape: tuple[int, ...]) -> Indices:
-    """`answers` as column numbers of an (N, K) array of this shape."""
+    """Convert to integers, and check that they are column numbers of an (N, K) array of this shape."""
     array = as_array("answers", answers, ndim=1)
     require_length("answers", array, shape[0])
     invalid = (array < 0) | (array >= shape[1]) | (array != np.floor(array))
@@ -253,7 +249,7 @@ def as_answers(answers: ArrayLike, shape: tuple[int, ...]) -> Indices:
 
 
 def as_count(name: str, value: int, least: int = 1) -> int:
-    """`value` as a whole number no smaller than `least`."""
+    """Check that `value` is a whole number no smaller than `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise LabError(f"{name} is {value!r}. Pass a whole number, {least} or more.")
     return int(value)

@@ -1,18 +1,29 @@
 """The change from one model to another on the same questions, with its 95% interval."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import isinf
 from statistics import fmean
 
 from alignment_lab.errors import LabError
 from alignment_lab.eval.estimators import Ece, Mean, MeanOfPair
-from alignment_lab.eval.margins import Margins, combined, margins_over_repeats
+from alignment_lab.eval.margins import combined, margins_over_repeats
 from alignment_lab.eval.metrics import Floats
 from alignment_lab.eval.registry import METRICS, drift_terms
 from alignment_lab.eval.scores import Scores
 
 _ROUNDING = 1e-5  # A smaller change may come from the order of float32 sums alone.
+
+# The field of a Change that each suffix of a row's key stands for.
+_FIELDS_OF_PAIR = {"": "value", "_low": "low", "_high": "high"}
+_FIELDS_OF_DIFFERENCE = {
+    "": "after",
+    "_baseline": "before",
+    "_change": "value",
+    "_change_low": "low",
+    "_change_high": "high",
+}
 
 
 @dataclass(frozen=True)
@@ -68,9 +79,7 @@ def change_keys(changes: Mapping[str, Change]) -> dict[str, float | None]:
     """Flatten changes into the keys of a row of `compare`, with None for an undefined metric."""
     row: dict[str, float | None] = {}
     for key, estimator in _compared().items():
-        fields = {"": "value", "_low": "low", "_high": "high"}
-        if not isinstance(estimator, MeanOfPair):
-            fields = {"": "after", "_baseline": "before"} | {f"_change{end}": fields[end] for end in fields}
+        fields = _FIELDS_OF_PAIR if isinstance(estimator, MeanOfPair) else _FIELDS_OF_DIFFERENCE
         for suffix, field in fields.items():
             row[key + suffix] = getattr(changes[key], field) if key in changes else None
     return row
@@ -106,9 +115,9 @@ def _difference(estimator: Mean | Ece, pairs: Sequence[Pair]) -> Change | None:
         befores.append(before)
         afters.append(after)
     changes = [after - before for before, after in zip(befores, afters, strict=True)]
+    change = Change(fmean(changes), before=fmean(befores), after=fmean(afters))
     span = estimator.highest - estimator.lowest
-    low, high = _interval(estimator, pairs, changes, -span, span)
-    return Change(fmean(changes), low, high, fmean(befores), fmean(afters))
+    return _with_interval(change, estimator, pairs, changes, possible=(-span, span))
 
 
 def _between(estimator: MeanOfPair, pairs: Sequence[Pair]) -> Change | None:
@@ -119,31 +128,31 @@ def _between(estimator: MeanOfPair, pairs: Sequence[Pair]) -> Change | None:
         if change is None:
             return None
         changes.append(change)
-    return Change(fmean(changes), *_interval(estimator, pairs, changes, estimator.lowest, estimator.highest))
+    possible = (estimator.lowest, estimator.highest)
+    return _with_interval(Change(fmean(changes)), estimator, pairs, changes, possible)
 
 
-def _interval(
+def _with_interval(
+    change: Change,
     estimator: Mean | Ece | MeanOfPair,
     pairs: Sequence[Pair],
     changes: Sequence[float],
-    lowest: float,
-    highest: float,
-) -> tuple[float | None, float | None]:
-    """Return the interval of the mean of `changes`, which has one entry for each pair."""
+    possible: tuple[float, float],
+) -> Change:
+    """Add the interval to `change`, which is the mean of `changes`, one for each pair."""
     if len(pairs[0].before) == 1:
-        return None, None
-    margins = combined(
-        estimator.change_margins([(pair.before, pair.after) for pair in pairs]),
-        *_repeat_margins([pair.seed for pair in pairs], changes),
-        *_repeat_margins([pair.draw for pair in pairs], changes),
-    )
-    return margins.around(fmean(changes), lowest, highest)
+        return change
+    margins = [estimator.change_margins([(pair.before, pair.after) for pair in pairs])]
+    for labels in ([pair.seed for pair in pairs], [pair.draw for pair in pairs]):
+        means = _means_by_label(changes, labels)
+        if len(means) > 1:
+            margins.append(margins_over_repeats(means, unbounded=isinf(estimator.highest)))
+    low, high = combined(*margins).around(change.value, *possible)
+    return replace(change, low=low, high=high)
 
 
-def _repeat_margins(labels: Sequence[Hashable], changes: Sequence[float]) -> Iterator[Margins]:
-    """Yield the margins due to the seeds or draws in `labels`, if there is more than one."""
+def _means_by_label(values: Sequence[float], labels: Sequence[Hashable]) -> list[float]:
     groups = defaultdict(list)
-    for label, change in zip(labels, changes, strict=True):
-        groups[label].append(change)
-    if len(groups) > 1:
-        yield margins_over_repeats([fmean(group) for group in groups.values()])
+    for label, value in zip(labels, values, strict=True):
+        groups[label].append(value)
+    return [fmean(group) for group in groups.values()]

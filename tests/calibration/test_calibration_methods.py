@@ -1,15 +1,19 @@
+import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, rel_entr, softmax
 
-from alignment_lab.calibration import Kde, Temperature, fit
+from alignment_lab.calibration import METHODS, Kde, Temperature, fit
+from alignment_lab.calibration.methods import Fit, temperature_of
 from alignment_lab.calibration.orders import heads, orders
 from alignment_lab.errors import LabError
 
@@ -137,3 +141,26 @@ def test_bad_input_is_refused(method, given, message):
 def test_the_methods_need_no_torch():
     code = "import sys, alignment_lab.calibration; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_fit_comes_back_from_json_and_applies_as_it_did(name):
+    logits, answers = calibrated_logits(200)
+    fitted = METHODS[name].fit(3 * logits, answers=answers, base_logits=logits)
+    loaded = TypeAdapter(Fit).validate_json(fitted.model_dump_json())
+    assert loaded == fitted
+    calibrated, temperature = loaded.apply(logits), temperature_of(loaded)
+    assert calibrated.confidence == pytest.approx(fitted.confidence(logits))
+    if temperature is None:
+        assert calibrated.logprobs is None
+    else:
+        assert calibrated.logprobs == pytest.approx(log_softmax(logits / temperature, axis=1))
+
+
+def test_the_fits_in_released_calibrators_still_load():
+    paths = (Path(__file__).parents[1] / "stored/format-1").rglob("calibrators/*.json")
+    stored = [json.loads(path.read_text()) for path in paths]
+    assert {each["method"] for each in stored} == {name for name in METHODS if METHODS[name].default}
+    for each in stored:
+        fits = TypeAdapter(dict[str, Fit]).validate_python(each["fits"])
+        assert {name: fitted.model_dump() for name, fitted in fits.items()} == each["fits"]

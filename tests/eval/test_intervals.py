@@ -1,4 +1,4 @@
-"""Bootstrap intervals and the noise floor against distributions that are known exactly."""
+"""Intervals of one model and the noise floor, against distributions that are known exactly."""
 
 import math
 import tracemalloc
@@ -6,9 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 from pytest import approx
+from scipy import stats
 
 from alignment_lab.errors import LabError
-from alignment_lab.eval.intervals import bootstrap, ece_noise_floor
+from alignment_lab.eval.intervals import bootstrap, ece_noise_floor, wilson_95
+from alignment_lab.eval.margins import margins_of_auroc, margins_of_ece, margins_of_mean
 from alignment_lab.eval.measures import measure
 from alignment_lab.eval.metrics import auroc, ece, weighted_auroc, weighted_ece, weighted_mean
 
@@ -24,7 +26,7 @@ def predictions(n):
     return np.log(rng.dirichlet(np.ones(5), n)[:, :4]), rng.integers(4, size=n), np.log(rng.random(n))
 
 
-def test_counts_give_the_same_figure_as_repeated_rows():
+def test_counts_give_the_same_value_as_repeated_rows():
     confidence, correct = calibrated(60)
     confidence = confidence.round(1)
     drawn = np.random.default_rng(1).integers(60, size=60)
@@ -52,7 +54,7 @@ def test_all_right_still_leaves_accuracy_uncertain_and_gives_no_auroc():
         assert row["intervals"][name] is None
 
 
-def test_each_interval_surrounds_its_own_figure():
+def test_each_interval_surrounds_its_own_value():
     row = measure(*predictions(300))
     paired = ["confidence", "ece", "overconfidence", "auroc"]
     single = ["accuracy", "letter_mass", "format_prob", "brier", "nll"]
@@ -102,9 +104,9 @@ def test_floor_ignores_row_order():
 
 
 def test_resamples_are_never_all_in_memory():
-    arguments = predictions(3000)
+    statistics = {"ece": weighted_ece(*calibrated(3000))}
     tracemalloc.start()
-    measure(*arguments)
+    bootstrap(statistics, 3000)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 6e6  # 1,000 resamples of 3,000 counts would take 24 MB.
@@ -130,8 +132,59 @@ def test_bad_input_is_refused(call, message):
 
 
 def test_the_floor_of_a_large_bin_is_that_of_the_exact_binomial():
-    from scipy.stats import binom
-
     right = np.arange(2001)
-    exact = np.sum(binom.pmf(right, 2000, 0.75) * np.abs(right / 2000 - 0.75))
+    exact = np.sum(stats.binom.pmf(right, 2000, 0.75) * np.abs(right / 2000 - 0.75))
     assert ece_noise_floor(np.full(2000, 0.75), draws=20_000).mean == pytest.approx(exact, rel=0.02)
+
+
+def interval_of_share(right, n):
+    return margins_of_mean((np.arange(n) < right).astype(float), 0, 1).around(right / n, 0, 1)
+
+
+@pytest.mark.parametrize(("right", "n"), [(0, 50), (1, 50), (25, 50), (50, 50), (140, 240), (997, 1000)])
+def test_the_interval_of_an_accuracy_is_clopper_and_pearsons(right, n):
+    exact = stats.binomtest(right, n).proportion_ci(method="exact")
+    assert interval_of_share(right, n) == approx(tuple(exact), abs=0.05 / n)
+
+
+@pytest.mark.parametrize("n", [50, 240])
+def test_the_exact_coverage_of_an_accuracy_is_95_percent_or_more_everywhere(n):
+    right, chances = np.arange(n + 1), np.linspace(0.0005, 0.9995, 500)[:, None]
+    low, high = np.transpose([interval_of_share(each, n) for each in right])
+    held = stats.binom.pmf(right, n, chances) * ((low <= chances) & (chances <= high))
+    assert held.sum(axis=1).min() >= 0.949
+
+
+def test_the_closed_form_equals_a_simulated_bayesian_bootstrap():
+    rng = np.random.default_rng(0)
+    values = rng.beta(0.3, 3, 40)
+    weights = rng.dirichlet(np.ones(41), 40_000)
+    low = np.percentile(weights @ np.append(values, 0), 2.5)
+    high = np.percentile(weights @ np.append(values, 1), 97.5)
+    assert margins_of_mean(values, 0, 1).around(values.mean(), 0, 1) == approx((low, high), abs=0.003)
+
+
+def test_the_auroc_interval_of_a_large_sample_is_the_bootstraps():
+    confidence, correct = calibrated(2000)
+    margins = margins_of_auroc(confidence, correct)
+    expected = bootstrap({"auroc": weighted_auroc(confidence, correct)}, 2000)["auroc"]
+    assert margins.around(auroc(confidence, correct), 0, 1) == approx(expected, abs=0.004)
+
+
+def test_a_perfect_auroc_is_still_uncertain():
+    row = measure(np.log([[0.9, 0.1]] * 45 + [[0.4, 0.6]] * 5), [0] * 50)
+    assert row["auroc"] == row["intervals"]["auroc"][1] == 1
+    assert row["intervals"]["auroc"][0] == approx(0.025 ** (1 / 5), abs=0.02)  # Five of five were outranked.
+
+
+def test_a_change_in_ece_allows_for_mistakes_that_the_sample_missed():
+    # If 4% of answers are wrong, all 50 are right one time in eight, and the true change is +0.04.
+    confidence = np.array([[0.96] * 50, [1.0] * 50])
+    margins = margins_of_ece(confidence, np.ones((2, 50)), np.array([-1.0, 1.0]), seed=0)
+    assert -0.04 + margins.above > 0.04
+
+
+def test_wilsons_interval_equals_scipys():
+    for right, n in ((0, 1), (3, 10), (40, 40)):
+        expected = stats.binomtest(right, n).proportion_ci(method="wilson")
+        assert wilson_95(right / n, n) == approx(tuple(expected), abs=1e-6)
