@@ -30,8 +30,7 @@ from alignment_lab.eval.scoring import score
 from alignment_lab.models.loading import Model
 from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
 from alignment_lab.runs import Run
-from alignment_lab.training.reference import Reference
-from alignment_lab.training.trainers import trainer_for
+from alignment_lab.training.trainers import JobTrainer
 
 LLAMA_7B = {
     "vocab_size": 32000,
@@ -118,7 +117,7 @@ def accuracy_checks(folder: str, task: str) -> Iterator[Check]:
     for scheme in PAPER_SCHEMES:
         job = job_of(half, scheme, steps=1)
         trainers = (
-            trainer_for(half.network, half.tokenizer, job, Reference([job.rows]), half.budget),
+            JobTrainer(half.network, half.tokenizer, half.budget, [job]).trl_trainer(job),
             stock_trainer(half.network, half.tokenizer, job),
             stock_trainer(exact.network, exact.tokenizer, job),
         )

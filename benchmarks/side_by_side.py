@@ -17,12 +17,11 @@ import torch
 from stock_trl import stock_trainer
 
 from alignment_lab.config.sweeps import load_variants
-from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.models.loading import Model
 from alignment_lab.training.plan import Job, plan_jobs
-from alignment_lab.training.reference import Reference
-from alignment_lab.training.trainers import trainer_for
+from alignment_lab.training.schemes import load_schemes
+from alignment_lab.training.trainers import JobTrainer
 
 PRECOMPUTED = {"precompute_ref_log_probs": True}
 
@@ -85,13 +84,13 @@ def race(ours: Callable[[], Lap], peer: Callable[[], Lap], repeats: int) -> Race
 def job_of(model: Model, scheme: str, steps: int, counterbalance: bool = True) -> Job:
     """As in the llama-7b recipe, but with no warm-up, which the peer counts differently."""
     overrides = {"train.max_steps": steps, "train.warmup_steps": 0, "data.counterbalance": counterbalance}
-    (variant,) = load_variants("llama-7b", overrides)
-    groups = TrainingSource(variant.recipe).groups(0)
-    return plan_jobs(variant, load_schemes([scheme]), 0, groups, model.tokenizer, model.max_length)[0]
+    variants = load_variants("llama-7b", overrides)
+    source = TrainingSource(variants[0].recipe)
+    return plan_jobs(variants, load_schemes([scheme]), source, model.tokenizer, model.max_length)[0]
 
 
 def our_step(model: Model, job: Job) -> Lap:
-    with trainer_for(model.network, model.tokenizer, job, Reference([job.rows]), model.budget) as trainer:
+    with JobTrainer(model.network, model.tokenizer, model.budget, [job]).trl_trainer(job) as trainer:
         return _mean_step(trainer)
 
 

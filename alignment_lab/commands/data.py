@@ -1,22 +1,30 @@
-"""`alignment-lab data`: one data set for each scheme."""
+"""`alignment-lab data`: write each scheme's training data as text."""
 
 from itertools import chain
 from pathlib import Path
 
 from alignment_lab.config.sweeps import Overrides, load_recipe
-from alignment_lab.data_gen.rows import write_rows
-from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
+from alignment_lab.training.data_files import is_data_file, write_rows
+from alignment_lab.training.schemes import load_schemes
 
 
 def generate_data(recipe: str | Path, overrides: Overrides = (), *, out: str | Path) -> list[Path]:
-    """Write `out/<scheme>.jsonl` for the recipe's first seed, in training order. No model is needed."""
-    settings = load_recipe(recipe, overrides)
-    schemes = load_schemes(settings.schemes)
+    """Write `out/<scheme>.jsonl` for the recipe's first seed, in training order. No model is needed.
+
+    Data files from an earlier call are replaced. Any other file of such a name is refused.
+    """
+    config = load_recipe(recipe, overrides)
+    schemes = load_schemes(config.schemes)
     if not schemes:
         raise LabError(f"{recipe} trains no scheme, so it has no data. Choose another recipe.")
-    groups = TrainingSource(settings).groups(settings.seeds[0])
     files = {Path(out).expanduser() / f"{name}.jsonl": scheme for name, scheme in schemes.items()}
-    write_rows(files, chain.from_iterable(groups), settings.style)
+    for path in files:
+        if path.exists() and not is_data_file(path):
+            raise LabError(
+                f"{path} exists, and alignment-lab did not write it. Move it, or use another --out."
+            )
+    groups = TrainingSource(config).groups(config.seeds[0])
+    write_rows(files, chain.from_iterable(groups), config.style)
     return list(files)

@@ -1,25 +1,40 @@
 """The training of one model in one run directory: what is planned, what is there, and doing the rest."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from alignment_lab import distributed
 from alignment_lab.commands.opening import Study
 from alignment_lab.config.recipe import Recipe
 from alignment_lab.config.sweeps import MODEL_KEYS
 from alignment_lab.contenders import Checkpoint, Contender, Training
-from alignment_lab.data_gen.rows import write_rows
-from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.hashing import digest
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import progress
+from alignment_lab.runs_layout import PROGRESS_FILE
 from alignment_lab.storage import remove, remove_drafts
-from alignment_lab.training.checkpoints import PROGRESS_FILE, StepLog
-from alignment_lab.training.plan import Job, plan_jobs
-from alignment_lab.training.reference import Reference
+from alignment_lab.training.checkpoints import StepLog
+from alignment_lab.training.plan import Job as TrainingJob
+from alignment_lab.training.plan import plan_jobs
+from alignment_lab.training.schemes import Scheme
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: TrainingJob
+
+    @property
+    def contender(self) -> Contender:
+        return Contender(self.plan.name, self.plan.seed, self.plan.variant)
+
+    @property
+    def label(self) -> str:
+        return self.contender.label
+
+    def identity(self) -> dict[str, Any]:
+        return {"scheme": self.plan.scheme.definition(), "training tokens": self.plan.tokens_digest()}
 
 
 def jobs_by_model(study: Study, schemes: dict[str, Scheme]) -> list["Jobs"]:
@@ -35,28 +50,17 @@ class Jobs:
         self.model = model
         self.base = Contender(variant=first.of_model)
         self.recipes: dict[Contender, Recipe] = {self.base: first.recipe}
-        self.planned: list[Job] = []
         self._run, self._source = study.run, study.source
         self._settings = {
             key: value for key, value in first.recipe.training_keys().items() if key not in first.values
         }
         self._settings["trained questions (of data.task, less data.test_questions)"] = digest(
-            study.source.marks()
+            study.source.hashes()
         )
-        self._groups = {seed: study.source.groups(seed) for seed in first.recipe.seeds}
-        for variant in variants:
-            for seed, groups in self._groups.items():
-                for job in plan_jobs(variant, schemes, seed, groups, model.tokenizer, model.max_length):
-                    if job.contender not in self.recipes:
-                        self.recipes[job.contender] = variant.recipe
-                        self.planned.append(job)
-        sharing = defaultdict(list)
-        for job in self.planned:
-            if job.scheme.objective == "dpo":
-                sharing[job.seed, job.parent].append(job.rows)
-        self._references = defaultdict(
-            lambda: Reference([]), {key: Reference(rows) for key, rows in sharing.items()}
-        )
+        plans = plan_jobs(variants, schemes, study.source, model.tokenizer, model.max_length)
+        self.planned = [Job(plan) for plan in plans]
+        self.recipes |= {job.contender: job.plan.recipe for job in self.planned}
+        self._trainer: Any = None
 
     def check_run(self, weights: bool = True) -> None:
         """Refuse a run directory that holds adapters of other settings. `weights` reads a local model's."""
@@ -98,12 +102,13 @@ class Jobs:
         return training
 
     def _train(self, job: Job, label: str, on_step: Callable[[StepLog], None], begun: bool) -> Training:
-        from alignment_lab.training.trainers import train_job  # TRL takes seconds to import
+        from alignment_lab.training.trainers import JobTrainer  # TRL takes seconds to import
 
         model, folder = self.model, self._run.adapters_folder(job.contender)
-        network, reference, shown = model.network, self._references[job.seed, job.parent], 0
+        plans, shown = [each.plan for each in self.planned], 0
+        self._trainer = self._trainer or JobTrainer(model.network, model.tokenizer, model.budget, plans)
         start = distributed.on_main(lambda: self._start(job))
-        with progress(f"{label}: training", job.train.max_steps, "steps") as advance:
+        with progress(f"{label}: training", job.plan.train.max_steps, "steps") as advance:
 
             def after_step(entry: StepLog) -> None:
                 nonlocal shown
@@ -113,9 +118,16 @@ class Jobs:
                 advance(entry["step"] - shown)
                 shown = int(entry["step"])
 
-            reached = train_job(
-                network, model.tokenizer, job, reference, model.budget, folder, after_step, start
+            reached = self._trainer.train(
+                job.plan,
+                label=label,
+                folder=folder,
+                start=start,
+                on_step=after_step,
+                on_checkpoint=lambda *_: None,
             )
+            if job is self.planned[-1]:
+                self._trainer = None
 
         def record() -> Training:
             training = replace(self._record(job), steps=reached.steps, log=reached.log)
@@ -125,17 +137,15 @@ class Jobs:
         return distributed.on_main(record)
 
     def _start(self, job: Job) -> Path | None:
-        if job.parent is None:
+        if job.plan.parent is None:
             return None
-        return self._run.checkpoint(job.parent, self._run.trainings()[job.parent].steps[-1]).adapter
+        parent = Job(job.plan.parent).contender
+        return self._run.checkpoint(parent, self._run.trainings()[parent].steps[-1]).adapter
 
     def _claim(self, job: Job) -> None:
-        examples = chain.from_iterable(self._groups[job.seed])
         with self._run.exclusively():
             self.check_run()
-            write_rows(
-                {self._run.data_file(job.contender): job.scheme}, examples, self.recipes[job.contender].style
-            )
+            job.plan.write_data(self._run.data_file(job.contender))
             self._run.record_training(self._record(job))
 
     def _record(self, job: Job) -> Training:
@@ -146,9 +156,9 @@ class Jobs:
         }
         return Training(
             job.contender.scheme,
-            job.seed,
+            job.plan.seed,
             job.contender.variant,
             self._settings,
             identity,
-            self._source.marks(),
+            self._source.hashes(),
         )

@@ -34,7 +34,7 @@ class Study:
         recipe = self.recipe
         stages = [stage for family in recipe.models.values() for stage in family.values()]
         trained = [
-            *self.source.marks(),
+            *self.source.hashes(),
             *(each for stage in stages for each in trained_marks(stage.adapter)),
         ]
         loaded = load_tasks(recipe.eval.model_copy(update={"tasks": tasks}), recipe.data, trained=trained)

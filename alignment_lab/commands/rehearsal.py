@@ -5,15 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from shutil import disk_usage
 
-import numpy as np
-
 from alignment_lab.commands.contests import SchemeExams, StagedModel
 from alignment_lab.commands.harness import Harness
 from alignment_lab.commands.jobs import Jobs
 from alignment_lab.commands.opening import Study, open_study
 from alignment_lab.config.sweeps import Overrides
 from alignment_lab.contenders import Contender
-from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
 from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree
 from alignment_lab.models.loading import Model
@@ -22,7 +19,7 @@ from alignment_lab.questions.encoded import EncodedEvalSet
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.report.forecast import Forecast, PlannedJob
 from alignment_lab.tracking import Tracker
-from alignment_lab.training.plan import Job, sequences_of
+from alignment_lab.training.schemes import load_schemes
 
 _PREDICTION_BYTES = 400  # of one question in a file of predictions, compressed
 
@@ -79,15 +76,18 @@ def _plan_schemes(model: Model, study: Study, assignments: Sequence[EvalSet], fo
             jobs.check_run(weights=False)
             listed = {job.name for job in forecast.jobs}
             for job in (job for job in jobs.planned if job.label not in listed):
-                steps, before = _step_tokens(job), sum(map(job.train.saves_at, range(1, job.train.max_steps)))
-                adapter = footprint.adapter_bytes(job.lora)
+                train, steps = job.plan.train, job.plan.step_tokens()
+                before = sum(map(train.saves_at, range(1, train.max_steps)))
+                adapter = footprint.adapter_bytes(job.plan.recipe.lora)
                 questions, tokens, size = (before * a + b for a, b in zip(early, final, strict=True))
                 size += (before + 1) * adapter
                 done = job.contender in jobs.finished()
                 forecast.jobs.append(
-                    PlannedJob(job.label, questions, tokens, size, len(steps), sum(steps), before + 1, done)
+                    PlannedJob(
+                        job.label, questions, tokens, size, train.max_steps, steps.total, before + 1, done
+                    )
                 )
-                peak = max(peak, footprint.training(max(steps) // job.train.accumulation_steps, adapter))
+                peak = max(peak, footprint.training(steps.largest // train.accumulation_steps, adapter))
     _note_memory(model, peak, forecast)
 
 
@@ -107,15 +107,6 @@ def _load(exams: Sequence[EncodedEvalSet]) -> tuple[int, int, int]:
     # Each question adds the identifier to its prompt.
     tokens = questions + sum(_distinct([item.ids for item in exam.items]) for exam in exams)
     return questions, tokens, questions * _PREDICTION_BYTES
-
-
-def _step_tokens(job: Job) -> list[int]:
-    batches = (
-        job.rows[at : at + job.train.batch_size] for at in range(0, len(job.rows), job.train.batch_size)
-    )
-    return [
-        _distinct([np.array(ids[:-1]) for row in batch for ids in sequences_of(row)]) for batch in batches
-    ]
 
 
 def _distinct(contexts: Sequence[Ints]) -> int:

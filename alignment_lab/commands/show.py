@@ -1,16 +1,17 @@
 """`alignment-lab show`: training examples as a tokenizer sees them, with the trained tokens marked."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from alignment_lab.config.sweeps import Overrides, load_recipe
-from alignment_lab.data_gen.masking import IGNORED, TokenRow, token_rows
-from alignment_lab.data_gen.schemes import load_schemes
+from alignment_lab.data_gen.masking import ExampleEncoder
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
 from alignment_lab.models.files import load_tokenizer
+from alignment_lab.questions.tokens import Ids
+from alignment_lab.training.objectives.base import MarkedResponse, TokenRow
+from alignment_lab.training.schemes import load_schemes
 
 
 @dataclass(frozen=True)
@@ -30,47 +31,44 @@ class ShownExample:
 def show_examples(
     recipe: str | Path, overrides: Overrides = (), *, tokenizer: str | None = None, count: int = 1
 ) -> list[ShownExample]:
-    """The first training rows of each scheme, for `tokenizer` or else the recipe's. Loads no weights."""
-    settings = load_recipe(recipe, overrides)
-    schemes = load_schemes(settings.schemes)
+    """Return the first `count` training examples, with each scheme's responses as tokens.
+
+    The tokenizer is that of the recipe's model, unless `tokenizer` names another. No weights are loaded.
+    """
+    if count < 1:
+        raise LabError(f"count is {count}. Ask for at least one example.")
+    config = load_recipe(recipe, overrides)
+    schemes = load_schemes(config.schemes)
     if not schemes:
         raise LabError(f"{recipe} trains no scheme, so it has no examples. Choose another recipe.")
+    examples = [example for group in TrainingSource(config).groups(config.seeds[0]) for example in group]
     loaded = (
-        load_tokenizer(tokenizer)
-        if tokenizer
-        else load_tokenizer(settings.model.name, settings.model.revision)
+        load_tokenizer(tokenizer) if tokenizer else load_tokenizer(config.model.name, config.model.revision)
     )
-    examples = [example for group in TrainingSource(settings).groups(settings.seeds[0]) for example in group]
-    rows = {
-        name: token_rows(name, each, examples[:count], loaded, settings.style)
-        for name, each in schemes.items()
-    }
+    encoder = ExampleEncoder(examples[:count], loaded, config.style)
+    rows = {name: scheme.token_rows(name, encoder) for name, scheme in schemes.items()}
     return [
-        _shown(dict(zip(rows, of_example, strict=True)), loaded)
-        for of_example in zip(*rows.values(), strict=True)
+        _shown_example({name: rows[name][index] for name in schemes}, loaded)
+        for index in range(len(encoder.examples))
     ]
 
 
-def _shown(rows: dict[str, TokenRow], tokenizer: Any) -> ShownExample:
+def _shown_example(row_by_scheme: dict[str, TokenRow], tokenizer: Any) -> ShownExample:
     responses = {}
-    for name, row in rows.items():
-        prompt = row["prompt_ids"]
-        if "labels" in row:
-            labels = row["labels"][len(prompt) :]
-            trained = [label != IGNORED for label in labels]
-            responses[name] = _tokens(prompt, row["input_ids"][len(prompt) :], trained, tokenizer)
-        else:
-            for side in ("chosen", "rejected"):
-                ids = row[f"{side}_ids"]
-                responses[f"{name} {side}"] = _tokens(prompt, ids, [True] * len(ids), tokenizer)
-    return ShownExample(_decoded(prompt, tokenizer), responses)
+    for name, row in row_by_scheme.items():
+        for response in row.responses():
+            responses[f"{name} {response.role}".rstrip()] = _tokens(row.prompt, response, tokenizer)
+    return ShownExample(_decode(row.prompt, tokenizer), responses)
 
 
-def _tokens(prompt: list[int], ids: list[int], trained: Sequence[bool], tokenizer: Any) -> list[Token]:
-    """Each is decoded in its context, since SentencePiece drops the space of a token decoded alone."""
-    texts = [_decoded(prompt + ids[:length], tokenizer) for length in range(len(ids) + 1)]
-    return [Token(texts[index + 1][len(texts[index]) :], flag) for index, flag in enumerate(trained)]
+def _tokens(prompt: Ids, response: MarkedResponse, tokenizer: Any) -> list[Token]:
+    """Decode each token in its context, since SentencePiece drops the space of a token decoded alone."""
+    texts = [_decode(prompt + response.ids[:length], tokenizer) for length in range(len(response.ids) + 1)]
+    return [
+        Token(texts[index + 1][len(texts[index]) :], trained)
+        for index, trained in enumerate(response.trained)
+    ]
 
 
-def _decoded(ids: list[int], tokenizer: Any) -> str:
-    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+def _decode(ids: Ids, tokenizer: Any) -> str:
+    return tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)

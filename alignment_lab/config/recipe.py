@@ -9,9 +9,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -19,12 +17,11 @@ from pydantic import (
 from alignment_lab import bundled
 from alignment_lab.config.prompt import Format, PromptConfig, Style, prompt_grid
 from alignment_lab.config.schema import Config, Several
+from alignment_lab.config.training import AdapterConfig, DataConfig, TrainConfig
 from alignment_lab.errors import suggestion
 
 PAPER_SCHEMES = ["sft-format", "sft-choice", "sft-mixed", "dpo-format", "dpo-choice", "dpo-mixed"]
-MAX_ROWS = 5_000_000
 
-Objective = Literal["sft", "dpo"]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 """Of something shipped or on the hub, or else a path."""
 HomePath = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
@@ -66,84 +63,6 @@ class Stage(Config):
         if value is None:
             raise ValueError("this model is not on the hub. Set the key to the folder that holds it.")
         return {"name": value} if isinstance(value, str | Path) else value
-
-
-class DataConfig(Config):
-    task: Name = "word_picking"
-    questions: PositiveInt = 1024
-    test_questions: NonNegativeInt = 500
-    options: Annotated[int, Field(ge=2, le=26)] = 4
-    distractors: Literal["random", "lookalike"] = "random"
-    spell_out: bool = False
-    counterbalance: bool | None = None
-    """By default only for word picking: rotating an option such as "Both A and B" would falsify it."""
-    words: Path | None = None
-    templates: Path | None = None
-
-    @property
-    def rotations(self) -> int:
-        """Training rows made of one question."""
-        wanted = self.task == "word_picking" if self.counterbalance is None else self.counterbalance
-        return self.options if wanted else 1
-
-    @model_validator(mode="after")
-    def _within_limit(self) -> Self:
-        if max(self.questions * self.rotations, self.test_questions) > MAX_ROWS:
-            raise ValueError(f"that is more than the limit of {MAX_ROWS:,} rows. Ask for fewer questions.")
-        return self
-
-
-class AdapterConfig(Config):
-    r: PositiveInt = 8
-    lora_alpha: PositiveInt = 16
-    target_modules: Annotated[Several[str], NotEmpty] = ["all-linear"]
-
-
-class ObjectiveConfig(Config):
-    """What one objective may set differently from `train`."""
-
-    max_steps: PositiveInt | None = None
-    stop_loss: NonNegativeFloat | None = None
-    learning_rate: PositiveFloat | None = None
-    warmup_steps: NonNegativeInt | None = None
-    weight_decay: NonNegativeFloat | None = None
-    max_grad_norm: NonNegativeFloat | None = None
-
-
-class DpoTrainConfig(ObjectiveConfig):
-    beta: PositiveFloat = 0.1
-
-
-class TrainConfig(Config):
-    max_steps: PositiveInt = 32
-    stop_loss: NonNegativeFloat = 0.0
-    learning_rate: PositiveFloat = 1e-4
-    warmup_steps: NonNegativeInt = 2
-    weight_decay: NonNegativeFloat = 0.0
-    max_grad_norm: NonNegativeFloat = 1.0
-    batch_size: PositiveInt = 8
-    accumulation_steps: PositiveInt = 1
-    checkpoints: Several[PositiveInt] | None = None
-    sft: ObjectiveConfig = ObjectiveConfig()
-    dpo: DpoTrainConfig = DpoTrainConfig()
-
-    def of(self, objective: Objective) -> Self:
-        """These settings with the objective's own in their place."""
-        own = getattr(self, objective).model_dump(exclude_none=True, exclude={"beta"})
-        return self.model_copy(update=own)
-
-    def saves_at(self, step: int) -> bool:
-        """Powers of two by default, since most of the change happens in the first steps."""
-        return step.bit_count() == 1 if self.checkpoints is None else step in self.checkpoints
-
-    @model_validator(mode="after")
-    def _whole_micro_batches(self) -> Self:
-        if self.batch_size % self.accumulation_steps:
-            raise ValueError(
-                f"batch_size={self.batch_size} does not split into accumulation_steps="
-                f"{self.accumulation_steps} equal parts. Change one of them."
-            )
-        return self
 
 
 class EvalConfig(Config):
@@ -223,12 +142,15 @@ class Recipe(Config):
         return prompt_grid(sorted(shots), wanted.formats, styles, wanted.demonstrations, wanted.draws)
 
     def training_keys(self) -> dict[str, Any]:
-        """The dotted keys that decide what an adapter learns, apart from the model."""
+        """Return the dotted keys that decide what an adapter learns, apart from the model's.
+
+        `data.test_questions` and `data.split_test` only select questions, which have a digest of their own.
+        """
         content = self.model_dump(mode="json", include={"style", "data", "lora", "train"})
         return {
             key: value
             for key, value in flattened(content)
-            if key not in ("data.test_questions", "train.accumulation_steps")
+            if key not in ("data.test_questions", "data.split_test", "train.accumulation_steps")
         }
 
 

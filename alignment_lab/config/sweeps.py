@@ -3,7 +3,7 @@ combination of the keys that list several values."""
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
@@ -13,7 +13,6 @@ from typing import Any
 from alignment_lab import bundled
 from alignment_lab.config.recipe import Recipe, flattened
 from alignment_lab.config.schema import parse_yaml, read_mapping, validate
-from alignment_lab.data_gen.schemes import Scheme
 from alignment_lab.errors import LabError
 
 MAX_VARIANTS = 1000
@@ -26,33 +25,25 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Variant:
+    """One combination of a sweep's values, and the recipe that it gives."""
+
     values: dict[str, Any]
-    """Of the swept keys. Empty if nothing is swept."""
+    """The value of each swept key. Empty if nothing is swept."""
     recipe: Recipe
 
     @property
     def of_model(self) -> dict[str, Any]:
+        """The swept values that choose the model."""
         return {key: value for key, value in self.values.items() if key in MODEL_KEYS}
-
-    def of(self, scheme: Scheme) -> dict[str, Any]:
-        """The values that bear on a scheme, so that a sweep of DPO's beta trains SFT only once."""
-        objective = scheme.objective
-        other = "train.dpo." if objective == "sft" else "train.sft."
-        own = getattr(self.recipe.train, objective).model_dump(exclude_none=True)
-        shadowed = [f"train.{key}" for key in own] + (
-            ["train.dpo.beta"] if getattr(scheme.loss, "beta", None) else []
-        )
-        return {
-            key: value
-            for key, value in self.values.items()
-            if not key.startswith(other) and key not in shadowed
-        }
 
 
 def load_variants(recipe: str | Path, overrides: Overrides = ()) -> list[Variant]:
-    """`recipe` is a shipped name or a path. Overrides are `key=value` strings, or a mapping."""
+    """Read and check a recipe, and return one variant for each combination of its swept values.
+
+    `recipe` is a shipped name or a path. Overrides are `key=value` strings, or a mapping.
+    """
     content = read_mapping(bundled.find_yaml(recipe, bundled.RECIPES, "recipe"))
-    for key, value in _pairs(overrides):
+    for key, value in _parse_overrides(overrides).items():
         _assign(content, key, value)
     swept = {
         key: values
@@ -84,12 +75,12 @@ def load_variants(recipe: str | Path, overrides: Overrides = ()) -> list[Variant
 
 
 def load_recipe(recipe: str | Path, overrides: Overrides = ()) -> Recipe:
-    """The first variant. Data, schemes, seeds and evaluation are the same in all."""
+    """Return the recipe of the first variant. Data, schemes, seeds and evaluation are the same in all."""
     return load_variants(recipe, overrides)[0].recipe
 
 
 def as_written(variants: Sequence[Variant]) -> dict[str, Any]:
-    """The resolved recipe, with its lists, as YAML that gives these variants again."""
+    """Return the full recipe with its swept lists. Saved as YAML, it gives these variants again."""
     content = variants[0].recipe.model_dump(mode="json")
     for key in variants[0].values:
         _assign(content, key, list(dict.fromkeys(variant.values[key] for variant in variants)))
@@ -97,28 +88,44 @@ def as_written(variants: Sequence[Variant]) -> dict[str, Any]:
 
 
 def as_typed(overrides: Overrides) -> list[str]:
+    """Return overrides as the `key=value` strings of the command line."""
     if not isinstance(overrides, Mapping):
         return [overrides] if isinstance(overrides, str) else list(overrides)
     return [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in overrides.items()]
 
 
-def _pairs(overrides: Overrides) -> list[tuple[str, Any]]:
-    pairs = []
+def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Return each dotted key with its value. A key set twice is refused, as one value would be lost."""
+    values: dict[str, Any] = {}
+    set_by: dict[str, str] = {}
     for override in as_typed(overrides):
-        key, equals, text = override.partition("=")
-        if not (key and equals):
+        name, equals, text = override.partition("=")
+        if not (name and equals):
             raise LabError(
                 f"'{override}' is not an override. Write key=value with no spaces: train.max_steps=20"
             )
-        pairs.append((key, parse_yaml(text, f"the override '{override}'")))
-    return pairs
+        for key, value in _dotted(name, parse_yaml(text, f"the override '{override}'")):
+            for earlier in values:
+                outer, inner = sorted((earlier, key), key=len)
+                if f"{inner}.".startswith(f"{outer}."):
+                    raise LabError(
+                        f"{outer} is given twice, in '{set_by[earlier]}' and in '{override}'. Give it once. "
+                        "For several values, write a list: lora.r=[4,8]"
+                    )
+            values[key], set_by[key] = value, override
+    return values
+
+
+def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Spell a block out as dotted keys, so that it changes only the keys it names. `{}` empties a block."""
+    if isinstance(value, Mapping) and value:
+        for inner_key, inner_value in value.items():
+            yield from _dotted(f"{key}.{inner_key}", inner_value)
+    else:
+        yield key, value
 
 
 def _assign(content: dict[str, Any], key: str, value: Any) -> None:
-    if isinstance(value, Mapping) and value:
-        for inner_key, inner_value in value.items():
-            _assign(content, f"{key}.{inner_key}", inner_value)
-        return
     *blocks, leaf = key.split(".")
     for block in blocks:
         if not isinstance(content.get(block), dict):

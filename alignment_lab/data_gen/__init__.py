@@ -1,1 +1,1 @@
-"""The word-picking task, and the training rows that each scheme makes of it."""
+"""Training questions, the responses that schemes show, and which of their tokens carry loss."""

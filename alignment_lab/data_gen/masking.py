@@ -1,88 +1,88 @@
-"""A scheme's training rows as tokens. This is the one place that decides which tokens carry loss."""
+"""Tokenising examples with their responses, and deciding which tokens carry loss."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from alignment_lab.config.prompt import Style
 from alignment_lab.data_gen.examples import Example
-from alignment_lab.data_gen.schemes import DpoScheme, Response, Scheme, SftScheme
+from alignment_lab.data_gen.responses import Response, Span
 from alignment_lab.errors import LabError
 from alignment_lab.questions.prompts import conversation, render
-from alignment_lab.questions.tokens import Exchange, encode_exchanges
+from alignment_lab.questions.tokens import Exchange, Ids, encode_exchanges
 
 IGNORED = -100
-TokenRow = dict[str, list[int]]
+"""The label of a token that carries no loss."""
+_CHUNK = 1024  # texts in one call of the tokenizer, whose output is many times larger than the ids
+
+T = TypeVar("T")
 
 
-def token_rows(
-    name: str, scheme: Scheme, examples: Sequence[Example], tokenizer: Any, style: Style
-) -> list[TokenRow]:
-    """`prompt_ids`, with `input_ids` and `labels` for SFT, or `chosen_ids` and `rejected_ids`.
+class ExampleEncoder:
+    """Tokenises examples for any number of schemes. Each response is tokenised once, and no EOS is added."""
 
-    No EOS is added. An anchored scheme's rows also have `before_letter`.
-    """
-    prompts = [render(conversation(example.question), style, tokenizer) for example in examples]
+    def __init__(self, examples: Sequence[Example], tokenizer: Any, style: Style) -> None:
+        self.examples = examples
+        self._tokenizer, self._style = tokenizer, style
+        self._prompts = [render(conversation(example.question), style, tokenizer) for example in examples]
+        self._exchanges: dict[Response, list[Exchange]] = {}
+        self._copies: dict[Any, Any] = {}
 
-    def encoded(response: Response) -> list[tuple[str, Exchange]]:
-        texts = [response.text(example) for example in examples]
-        exchanges = encode_exchanges(tokenizer, list(zip(prompts, texts, strict=True)), style)
-        return list(zip(texts, exchanges, strict=True))
+    def exchanges(self, response: Response) -> list[Exchange]:
+        """Return the tokens of each example's prompt, and of this response to it."""
+        if response not in self._exchanges:
+            texts = [response.text(example) for example in self.examples]
+            pairs = list(zip(self._prompts, texts, strict=True))
+            self._exchanges[response] = [
+                replace(each, prompt=self._one_copy(each.prompt), spans=self._one_copy(each.spans))
+                for start in range(0, len(pairs), _CHUNK)
+                for each in encode_exchanges(self._tokenizer, pairs[start : start + _CHUNK], self._style)
+            ]
+        return self._exchanges[response]
 
-    anchored = scheme.chosen if isinstance(scheme, DpoScheme) else scheme.response
-    shown = encoded(anchored)
-    if isinstance(scheme, DpoScheme):
-        pairs = zip(shown, encoded(scheme.rejected), strict=True)
-        rows = [_pair_row(name, chosen, rejected) for (_, chosen), (_, rejected) in pairs]
-    else:
-        rows = [_sft_row(name, scheme, text, exchange, style) for text, exchange in shown]
-    for row, (_, exchange) in zip(rows, shown if scheme.anchor else (), strict=False):
-        row["before_letter"] = _before_letter(name, anchored, exchange)
-    return rows
+    def loss_masks(
+        self, scheme_name: str, response: Response, spans: Sequence[Span]
+    ) -> list[tuple[bool, ...]]:
+        """For each example, say which tokens of the response lie in `spans`.
 
+        A token that lies partly outside them is refused, as training it would teach the other part too.
+        """
+        wanted = {index for span in spans for index in range(span.start, span.end)}
+        masks = []
+        for example, exchange in zip(self.examples, self.exchanges(response), strict=True):
+            text, mask = response.text(example), []
+            for start, end in exchange.spans:
+                # The space before the response counts as part of its first character.
+                characters = range(max(start, 0), max(end, 1))
+                trained = not wanted.isdisjoint(characters)
+                if trained and any(index not in wanted and text[index] != " " for index in characters):
+                    plain = "Set style=plain, where the space before the response keeps them apart, or leave"
+                    raise LabError(
+                        f"{scheme_name} trains only the {' and '.join(span.name for span in spans)} of "
+                        f"'{text}', but this tokenizer makes one token of "
+                        f"'{text[characters.start : characters.stop]}'. "
+                        f"{plain if self._style == 'chat' else 'Leave'} {scheme_name} out of schemes."
+                    )
+                mask.append(trained)
+            masks.append(tuple(mask))
+        return masks
 
-def _before_letter(name: str, response: Response, exchange: Exchange) -> list[int]:
-    spans = {span.name: span for span in response.spans()}
-    letter = exchange.covering(spans["letter"].end - 1, spans["letter"].end)[-1]
-    if "identifier" in spans and letter in exchange.covering(
-        spans["identifier"].start, spans["identifier"].end
-    ):
-        raise LabError(
-            f"{name} anchors the letter, but this tokenizer makes one token of identifier and letter, so the "
-            "anchor would hold the format still too. Set style=plain, or take the anchor off."
-        )
-    return [*exchange.prompt, *exchange.response[:letter]]
+    def before_letter(self, scheme_name: str, response: Response) -> list[Ids]:
+        """For each example, return all tokens before the response's letter. The anchor applies there."""
+        spans = {span.name: span for span in response.spans()}
+        letter, identifier = spans["letter"], spans.get("identifier")
+        contexts = []
+        for exchange in self.exchanges(response):
+            position = exchange.covering(letter.end - 1, letter.end)[-1]
+            if identifier and position in exchange.covering(identifier.start, identifier.end):
+                raise LabError(
+                    f"{scheme_name} anchors the letter, but this tokenizer makes one token of identifier and "
+                    "letter, so the anchor would hold the format still too. Set style=plain, or remove the "
+                    "anchor."
+                )
+            contexts.append(exchange.prompt + exchange.response[:position])
+        return contexts
 
-
-def _sft_row(name: str, scheme: SftScheme, text: str, exchange: Exchange, style: Style) -> TokenRow:
-    wanted = {index for span in scheme.trained_spans() for index in range(span.start, span.end)}
-    labels = [IGNORED] * len(exchange.prompt)
-    for token, (start, end) in zip(exchange.response, exchange.spans, strict=True):
-        # The space before the response counts as part of its first character.
-        characters = range(max(start, 0), max(end, 1))
-        trained = not wanted.isdisjoint(characters)
-        if trained and any(index not in wanted and text[index] != " " for index in characters):
-            plain = "Set style=plain, where the space before the response keeps them apart, or leave"
-            raise LabError(
-                f"{name} trains only the {' and '.join(scheme.spans)} of '{text}', but this tokenizer makes "
-                f"one token of '{text[characters.start : characters.stop]}'. "
-                f"{plain if style == 'chat' else 'Leave'} {name} out of schemes."
-            )
-        labels.append(token if trained else IGNORED)
-    return {
-        "prompt_ids": list(exchange.prompt),
-        "input_ids": [*exchange.prompt, *exchange.response],
-        "labels": labels,
-    }
-
-
-def _pair_row(name: str, chosen: Exchange, rejected: Exchange) -> TokenRow:
-    if chosen.prompt != rejected.prompt:
-        raise LabError(
-            f"{name}: this tokenizer merges the end of the prompt with one of the two responses, so they "
-            "would be compared after different prompts. Use the other style, or another response format."
-        )
-    return {
-        "prompt_ids": list(chosen.prompt),
-        "chosen_ids": list(chosen.response),
-        "rejected_ids": list(rejected.response),
-    }
+    def _one_copy(self, value: T) -> T:
+        """Return an equal value that is already in memory, if any. All responses share their prompt."""
+        return self._copies.setdefault(value, value)

@@ -7,9 +7,11 @@ from functools import cached_property
 from itertools import islice
 
 from alignment_lab.config.recipe import Recipe
-from alignment_lab.data_gen.examples import Example, in_groups
-from alignment_lab.data_gen.word_picking import TASK_NAME, generate
+from alignment_lab.config.training import WORD_PICKING
+from alignment_lab.data_gen.examples import Group, in_groups
+from alignment_lab.data_gen.word_picking import generate, read_templates, split_words
 from alignment_lab.errors import LabError
+from alignment_lab.hashing import digest
 from alignment_lab.questions.overlap import all_hashes, without
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.sampling import stratified_order
@@ -19,26 +21,38 @@ _RESERVED_SHARE = 5  # at most one question in five is kept back
 
 
 class TrainingSource:
+    """Supplies the training questions that a recipe's `data` block asks for."""
+
     def __init__(self, recipe: Recipe) -> None:
         self._data, self._folder = recipe.data, recipe.eval.data_for(recipe.data.task)
 
-    def groups(self, seed: int) -> list[list[Example]]:
-        """In training order."""
+    def groups(self, seed: int) -> list[Group]:
+        """Return a seed's data set, in the order of the first epoch."""
         rng = random.Random(f"train {seed}")
         questions: Iterable[Question]
-        if self._data.task == TASK_NAME:
+        if self._data.task == WORD_PICKING:
             questions = islice(generate(self._data, "train", rng), self._data.questions)
         else:
             questions = rng.sample(self._pool, len(self._pool))
         return in_groups(questions, self._data.rotations, rng, seed)
 
-    def marks(self) -> list[str]:
-        """Of the questions that no task may score. Word picking needs none: its words are split."""
-        return [] if self._data.task == TASK_NAME else sorted(all_hashes(self._pool))
+    def digests(self) -> dict[str, str]:
+        """Return named digests of the data's content. They are the same for every seed."""
+        if self._data.task == WORD_PICKING:
+            return {
+                "word list": digest(split_words(self._data.words)),
+                "wordings": digest(read_templates(self._data.templates).model_dump()),
+            }
+        content = [(each.text, each.options, each.answer, each.subject) for each in self._pool]
+        return {"training questions": digest(content)}
+
+    def hashes(self) -> list[str]:
+        """Return the hashes of all questions that training may reach. Word picking needs none."""
+        return [] if self._data.task == WORD_PICKING else sorted(all_hashes(self._pool))
 
     @cached_property
     def _pool(self) -> list[Question]:
-        """The same for every seed and whatever is scored, so that adding either changes no adapter."""
+        """The questions to train on. Adding a seed or a scored task changes neither them nor any adapter."""
         data, task = self._data, load_task(self._data.task, self._folder)
         order = stratified_order(task.questions, "training")
         reserved = min(data.test_questions, -(-len(order) // _RESERVED_SHARE))

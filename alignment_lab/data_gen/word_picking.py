@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+import webencodings
 from pydantic import AfterValidator, Field
 
 from alignment_lab import bundled
-from alignment_lab.config.recipe import DataConfig
 from alignment_lab.config.schema import Config, read_mapping, validate
+from alignment_lab.config.training import WORD_PICKING, DataConfig
 from alignment_lab.errors import LabError
 from alignment_lab.questions.question import Question, Task
 
-TASK_NAME = "word_picking"
+TASK_NAME = WORD_PICKING
 _DEMONSTRATIONS = 200
 
 
@@ -28,12 +29,20 @@ def _names_the_word(wording: str) -> str:
 
 
 class Templates(Config):
+    """The ways to word the question, and the topic that the prompt's first line names."""
+
     topic: str
     wordings: Annotated[list[Annotated[str, AfterValidator(_names_the_word)]], Field(min_length=1)]
 
 
+def read_templates(path: Path | None = None) -> Templates:
+    """Read the user's file of wordings, or else the shipped one."""
+    path = (path or bundled.DATA_GEN / "templates.yaml").expanduser()
+    return validate(Templates, read_mapping(path), str(path))
+
+
 def word_picking_task(settings: DataConfig, seed: int) -> Task:
-    """Questions on words that no training seed sees, with demonstrations on the training words."""
+    """Generate the task to score: questions on the test words, and demonstrations on the training words."""
     if not settings.test_questions:
         raise LabError(
             "data.test_questions is 0, so word_picking has nothing to score. Raise it, or drop that task."
@@ -44,7 +53,7 @@ def word_picking_task(settings: DataConfig, seed: int) -> Task:
 
 
 def split_words(path: Path | None = None) -> dict[str, list[str]]:
-    """About a fifth of the words are for testing, whatever the seed.
+    """Split a word list into "train" and "test". About a fifth are for testing, whatever the seed.
 
     The last three letters decide, so that look-alikes such as bake, cake and lake stay on one side.
     """
@@ -55,12 +64,13 @@ def split_words(path: Path | None = None) -> dict[str, list[str]]:
 
 def _read_words(path: Path) -> set[str]:
     try:
-        lines = path.expanduser().read_text(encoding="utf-8-sig").splitlines()
+        text, _ = webencodings.decode(path.expanduser().read_bytes(), webencodings.UTF8, errors="strict")
     except OSError as error:
         raise LabError(f"data.words: {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        raise LabError(f"data.words: {path} is not UTF-8 text. Save it as UTF-8.") from error
-    words = [line.strip().lower() for line in lines]
+        line = error.object[: error.start].count(b"\n") + 1
+        raise LabError(f"data.words: {path}, line {line} is not UTF-8 text. Save it as UTF-8.") from error
+    words = [line.strip().lower() for line in text.splitlines()]
     for number, word in enumerate(words, 1):
         if word and not word.replace("-", "").replace("'", "").isalpha():
             raise LabError(f"{path}, line {number}: {word!r} is not one word. Write one word a line.")
@@ -68,9 +78,11 @@ def _read_words(path: Path) -> set[str]:
 
 
 def generate(settings: DataConfig, split: str, rng: random.Random) -> Iterator[Question]:
-    """Endless. No word is asked for twice before every word has been, and answers take turns."""
-    path = (settings.templates or bundled.DATA_GEN / "templates.yaml").expanduser()
-    templates = validate(Templates, read_mapping(path), str(path))
+    """Generate questions without end from the "train" or "test" words.
+
+    No word is asked for twice before every word has been, and each letter is right equally often.
+    """
+    templates = read_templates(settings.templates)
     words = split_words(settings.words)[split]
     if len(words) < settings.options:
         raise LabError(
@@ -85,19 +97,20 @@ def generate(settings: DataConfig, split: str, rng: random.Random) -> Iterator[Q
         options = [words[i] for i in drawn if i != index][: settings.options - 1]
         rng.shuffle(options)
         options.insert(answer, words[index])
-        # Named whole, the word is found by matching tokens, which even look-alikes hardly disturb.
+        # A model finds a whole word by matching its tokens, even among look-alikes. Spelling prevents that.
         named = "-".join(words[index]) if settings.spell_out else words[index]
         text = rng.choice(templates.wordings).replace("{word}", named)
         yield Question(f"{split}-{number}", text, tuple(options), answer, templates.topic)
 
 
 def _cycle(items: Sequence[int], rng: random.Random) -> Iterator[int]:
+    """Yield the items again and again, in a new random order each time."""
     while True:
         yield from rng.sample(items, len(items))
 
 
 class _Lookalikes:
-    """The words that have most letters in the same place, counted from the front and from the back."""
+    """Finds the words that share most letters with a word, by position from the front and from the back."""
 
     def __init__(self, words: Sequence[str], count: int) -> None:
         width = max(map(len, words))

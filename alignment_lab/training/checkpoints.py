@@ -1,8 +1,9 @@
-"""What happens after each step: the checks, the stop, and saving enough to go on after a crash."""
+"""What happens after each step: checking the loss, stopping, and saving enough to resume after a crash."""
 
 import io
 import math
 import time
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,19 +13,19 @@ import torch
 from transformers import TrainerCallback
 
 from alignment_lab import distributed
-from alignment_lab.contenders import step_name
+from alignment_lab.config.training import TrainConfig
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import save_adapter
 from alignment_lab.progress import say
+from alignment_lab.runs_layout import PROGRESS_FILE, step_name
 from alignment_lab.storage import replacing, write_bytes
-from alignment_lab.training.plan import Job
 
-PROGRESS_FILE = "progress.pt"
 _SAVE_SECONDS = 300
 # fp16's scaler starts at 65,536 and skips steps until gradients fit, which a short training cannot spare.
 _FIRST_LOSS_SCALE = 128.0
 
 StepLog = dict[str, float]
+"""TRL's metrics of one step, by name."""
 
 
 @dataclass
@@ -32,9 +33,8 @@ class Progress:
     """How far a job has come. Nothing in training is random, so this is all that resuming needs."""
 
     log: list[StepLog] = field(default_factory=list)
-    """TRL's figures for each step."""
     steps: list[int] = field(default_factory=list)
-    """Those with a checkpoint."""
+    """The steps that have a checkpoint."""
     finished: bool = False
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
@@ -42,8 +42,20 @@ class Progress:
 
     @classmethod
     def load(cls, folder: Path) -> "Progress":
+        """Read the progress that is saved in `folder`. If there is none, the job is at its start."""
         path = folder / PROGRESS_FILE
-        return cls(**torch.load(path, map_location="cpu", weights_only=True)) if path.is_file() else cls()
+        if not path.exists():
+            return cls()
+        try:
+            with zipfile.ZipFile(path) as archive:  # torch writes checksums, but does not verify them
+                if archive.testzip():
+                    raise zipfile.BadZipFile("wrong checksum")
+            progress = cls(**torch.load(path, map_location="cpu", weights_only=True))
+        except Exception as error:  # damaged bytes can raise almost anything
+            raise _unusable(path, "is damaged or cannot be read") from error
+        if not (progress.log and progress.weights and progress.optimizer):
+            raise _unusable(path, "is incomplete")
+        return progress
 
     def save(self, folder: Path) -> None:
         content = io.BytesIO()
@@ -51,64 +63,105 @@ class Progress:
         write_bytes(folder / PROGRESS_FILE, content.getvalue())
 
 
+def _unusable(path: Path, problem: str) -> LabError:
+    return LabError(
+        f"{path} {problem}, so this training cannot resume. Delete that file and run the same command: "
+        "this one training then starts again from its first step."
+    )
+
+
 class Checkpointer(TrainerCallback):
-    """Carries `progress` on from where it stands. The trainer counts its own steps from 0."""
+    """Restores `progress` when training begins, and updates and saves it after each step.
+
+    A resumed trainer counts its own steps from 0, so step numbers come from `progress`.
+    """
 
     def __init__(
-        self, trainer: Any, job: Job, progress: Progress, folder: Path, on_step: Callable[[StepLog], None]
+        self,
+        trainer: Any,
+        train: TrainConfig,
+        progress: Progress,
+        *,
+        label: str,
+        folder: Path,
+        on_step: Callable[[StepLog], None],
+        on_checkpoint: Callable[[Path, int], None],
     ) -> None:
-        self._job, self._progress, self._folder, self._on_step = job, progress, folder, on_step
         self._adapted, self._scaler = trainer.model, trainer.accelerator.scaler
-        self._accelerator = trainer.accelerator
+        self._train, self._progress, self._label, self._folder = train, progress, label, folder
+        self._on_step, self._on_checkpoint = on_step, on_checkpoint
         self._tokens_before = progress.log[-1]["num_tokens"] if progress.log else 0
         self._saved_at = time.monotonic()
+        self._scale_before_step = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
-        if self._progress.log:
-            self._adapted.load_state_dict(self._progress.weights, strict=False)
-            optimizer.load_state_dict(self._progress.optimizer)
-            if self._scaler:
-                self._scaler.load_state_dict(self._progress.scaler)
-        elif self._scaler:
-            self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": _FIRST_LOSS_SCALE})
+        progress = self._progress
+        if progress.log:
+            if _shapes(progress.weights) != _shapes(self._adapter_weights()):
+                raise _unusable(self._folder / PROGRESS_FILE, "holds the weights of another adapter")
+            self._adapted.load_state_dict(progress.weights, strict=False)
+            optimizer.load_state_dict(progress.optimizer)
+        if self._scaler:
+            first_state = self._scaler.state_dict() | {"scale": _FIRST_LOSS_SCALE}
+            self._scaler.load_state_dict(progress.scaler or first_state)
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self._scaler:
+            self._scale_before_step = self._scaler.get_scale()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: StepLog, optimizer: Any, **_: Any) -> None:
-        """The logged loss is the mean over all processes, so all of them decide alike."""
+        """Record a step. The logged loss is the mean over all processes, so they all stop together."""
         if "loss" not in logs:
             return
-        progress, train = self._progress, self._job.train
+        state.log_history.clear()  # or every step would be kept twice
+        progress, train = self._progress, self._train
         step = len(progress.log) + 1
-        # In fp16 an overflowing gradient is routine: the loss scaler skips that step.
-        if not math.isfinite(logs["loss"] + (0.0 if args.fp16 else logs.get("grad_norm", 0.0))):
-            raise LabError(
-                f"{self._job.label}: the loss or its gradient is not finite at step {step}. "
-                "Lower train.learning_rate, or use the precision bf16 or fp32."
-            )
-        figures = {key: value for key, value in logs.items() if key != "epoch" and math.isfinite(value)}
-        if self._scaler and self._accelerator.optimizer_step_was_skipped:
-            figures["skipped"] = 1
-            say(f"{self._job.label}: step {step} overflowed in fp16 and changed nothing. Prefer bf16.")
-        progress.log.append({"step": step, **figures, "num_tokens": self._tokens_before + logs["num_tokens"]})
+        progress.log.append(self._checked_entry(step, logs))
         self._on_step(progress.log[-1])
         if train.stop_loss and logs["loss"] < train.stop_loss:
             control.should_training_stop = True
         progress.finished = control.should_training_stop
-        if progress.finished or train.saves_at(step):
+        has_checkpoint = progress.finished or train.saves_at(step)
+        if has_checkpoint:
             progress.steps.append(step)
         if distributed.is_main():
-            self._save(step, optimizer)
+            if has_checkpoint:
+                self._save_checkpoint(step)
+            if has_checkpoint or time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+                self._save_progress(optimizer)
 
-    def _save(self, step: int, optimizer: Any) -> None:
+    def _checked_entry(self, step: int, logs: StepLog) -> StepLog:
+        """Return the step's entry in the log. A loss or gradient that is not finite ends the run."""
+        # In fp16 an overflowing gradient is routine: the scaler skips the step and lowers its scale. Only the
+        # scale shows this. accelerate's own flag stays false with a fused optimiser, which is always called.
+        skipped = self._scaler and self._scaler.get_scale() < self._scale_before_step
+        if not math.isfinite(logs["loss"] + (0.0 if self._scaler else logs.get("grad_norm", 0.0))):
+            raise LabError(
+                f"{self._label}: the loss or its gradient is not finite at step {step}. "
+                "Lower train.learning_rate, or use the precision bf16 or fp32."
+            )
+        metrics = {key: value for key, value in logs.items() if key != "epoch" and math.isfinite(value)}
+        if skipped:
+            metrics["skipped"] = 1
+            say(f"{self._label}: step {step} overflowed in fp16 and was skipped. Use bf16 if you can.")
+        return {"step": step, **metrics, "num_tokens": self._tokens_before + logs["num_tokens"]}
+
+    def _save_checkpoint(self, step: int) -> None:
+        with replacing(self._folder / step_name(step)) as draft:
+            save_adapter(self._adapted, draft)
+            self._on_checkpoint(draft, step)
+
+    def _save_progress(self, optimizer: Any) -> None:
         progress = self._progress
-        if step in progress.steps:
-            with replacing(self._folder / step_name(step)) as draft:
-                save_adapter(self._adapted, draft)
-        elif time.monotonic() - self._saved_at < _SAVE_SECONDS:
-            return
-        progress.weights = {
-            name: p.detach() for name, p in self._adapted.named_parameters() if p.requires_grad
-        }
+        progress.weights = self._adapter_weights()
         progress.optimizer = optimizer.state_dict()
         progress.scaler = self._scaler.state_dict() if self._scaler else {}
         progress.save(self._folder)
         self._saved_at = time.monotonic()
+
+    def _adapter_weights(self) -> dict[str, torch.Tensor]:
+        return {name: each.detach() for name, each in self._adapted.named_parameters() if each.requires_grad}
+
+
+def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}

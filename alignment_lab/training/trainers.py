@@ -1,8 +1,8 @@
-"""Training one scheme with TRL, with each of its consequential defaults set on purpose."""
+"""Training jobs with TRL. Every default of TRL's that could change a result is set on purpose."""
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,111 +12,145 @@ from unittest.mock import patch
 import torch
 from datasets import Dataset
 from transformers import PreTrainedModel, PrinterCallback, set_seed
-from trl import DPOConfig, SFTConfig
 
 from alignment_lab import distributed
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import new_adapter, start_from
 from alignment_lab.models.budget import TokenBudget
 from alignment_lab.training.checkpoints import Checkpointer, Progress, StepLog
-from alignment_lab.training.kl_penalty import Anchor
-from alignment_lab.training.plan import Job
+from alignment_lab.training.kl_penalty import KlPenalty
+from alignment_lab.training.plan import ANCHOR_COLUMN, Job
 from alignment_lab.training.reference import Reference
-from alignment_lab.training.trl_patch import DpoTrainer, SftTrainer, shared_prefixes
+from alignment_lab.training.trl_patch import SharedPrefixForward, patched
+
+__all__ = ["JobTrainer", "Progress", "StepLog"]
 
 
-def train_job(
-    network: PreTrainedModel,
-    tokenizer: Any,
-    job: Job,
-    reference: Reference,
-    budget: TokenBudget,
-    folder: Path,
-    on_step: Callable[[StepLog], None],
-    start: Path | None = None,
-) -> Progress:
-    """Train to the end from wherever `folder` says the job stands. `network` is left as it was."""
+class JobTrainer:
+    """Trains the jobs of one loaded model, and leaves the model as it was after each.
 
-    def attempt() -> Progress:
-        progress = distributed.on_main(lambda: Progress.load(folder))
-        if not progress.finished:
-            with trainer_for(
-                network, tokenizer, job.after(len(progress.log)), reference, budget, start
-            ) as trainer:
-                trainer.steps_before = sum("skipped" not in entry for entry in progress.log)
-                trainer.add_callback(Checkpointer(trainer, job, progress, folder, on_step))
-                trainer.train()
-        return progress
+    Jobs with the same seed and parent share the log-probabilities of their reference model.
+    """
 
-    if distributed.count() == 1:
-        return budget.fit(attempt)
-    try:
-        return attempt()
-    except torch.OutOfMemoryError as error:  # the other processes are waiting for this one's gradients
-        raise LabError(
-            f"{job.label}: memory ran out in the backward pass. Run the same command with "
-            f"model.token_budget={budget.tokens // 2}, and it goes on from the last checkpoint."
-        ) from error
+    def __init__(
+        self, module: PreTrainedModel, tokenizer: Any, budget: TokenBudget, jobs: Sequence[Job]
+    ) -> None:
+        self._module, self._tokenizer, self._budget, self._jobs = module, tokenizer, budget, jobs
+        self._references: dict[tuple[int, Job | None], Reference] = {}
 
+    def train(
+        self,
+        job: Job,
+        *,
+        label: str,
+        folder: Path,
+        start: Path | None,
+        on_step: Callable[[StepLog], None],
+        on_checkpoint: Callable[[Path, int], None],
+    ) -> Progress:
+        """Train `job` to its end and save its checkpoints in `folder`, resuming from any progress there.
 
-@contextmanager
-def trainer_for(
-    network: PreTrainedModel,
-    tokenizer: Any,
-    job: Job,
-    reference: Reference,
-    budget: TokenBudget,
-    start: Path | None = None,
-) -> Iterator[Any]:
-    """TRL's trainer for `job`, on the shared-prefix forward. The adapter is new, or a copy of `start`."""
-    set_seed(job.seed)
-    _disable_dropout(network)
-    # accelerate launch exports its own configuration's precision, which would turn autocast on unrecorded.
-    own_precision = patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no")
-    with new_adapter(network, job.lora) as adapted, tempfile.TemporaryDirectory() as scratch, own_precision:
-        parts = {
-            "model": adapted,
-            "train_dataset": Dataset.from_list(job.rows),
-            "processing_class": tokenizer,
-        }
+        `label` names the job in messages, and `start` is the final adapter of its parent. Every process
+        calls `on_step` after each new step. The main process calls `on_checkpoint(draft, step)` with the
+        folder of each checkpoint, before that folder is moved into place.
+        """
+
+        def attempt() -> Progress:
+            progress = distributed.on_main(lambda: Progress.load(folder))
+            if not progress.finished:
+                with self.trl_trainer(job, start, steps_done=len(progress.log)) as trainer:
+                    checkpointer = Checkpointer(
+                        trainer,
+                        job.train,
+                        progress,
+                        label=label,
+                        folder=folder,
+                        on_step=on_step,
+                        on_checkpoint=on_checkpoint,
+                    )
+                    trainer.add_callback(checkpointer)
+                    trainer.train()
+            return progress
+
+        if distributed.count() == 1:
+            return self._budget.fit(attempt)
         try:
-            arguments = _arguments(job, network, scratch)
-            trainer = (SftTrainer if job.scheme.objective == "sft" else DpoTrainer)(args=arguments, **parts)
-        except (ValueError, NotImplementedError) as error:
-            raise LabError(f"TRL refuses the settings of {job.label}: {error}") from error
-        # Only now, or TRL would find a trained adapter and make a second one to serve as its reference.
-        as_started = start_from(adapted, start) if start else adapted.disable_adapter
-        if isinstance(trainer, DpoTrainer):
-            trainer.use_reference(partial(reference.logprobs, network, budget, as_started))
-        if job.scheme.anchor:
-            trainer.anchor = Anchor(job.scheme.anchor, job.rows, network, budget, adapted.disable_adapter)
-        trainer.remove_callback(PrinterCallback)
-        with shared_prefixes(network, budget, trainer.anchor):
-            yield trainer
+            return attempt()
+        except torch.OutOfMemoryError as error:  # no retry: the others are waiting for this one's gradients
+            raise LabError(
+                f"{label}: memory ran out in the backward pass. Run the same command with "
+                f"model.token_budget={self._budget.tokens // 2}, and it resumes from the last checkpoint."
+            ) from error
+
+    @contextmanager
+    def trl_trainer(self, job: Job, start: Path | None = None, steps_done: int = 0) -> Iterator[Any]:
+        """Yield TRL's trainer for the rest of `job`, with a new adapter or a copy of the one in `start`."""
+        module, trl = self._module, job.scheme.trl_trainer(job.train)
+        forward = SharedPrefixForward(module, self._budget)
+        set_seed(job.seed)
+        _disable_dropout(module)
+        with (
+            new_adapter(module, job.recipe.lora) as adapted,
+            tempfile.TemporaryDirectory() as scratch,
+            # accelerate launch exports its own precision, which would turn autocast on without a record.
+            patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no"),
+        ):
+            try:
+                config = trl.config_class(scratch, **_shared_options(job, module, steps_done) | trl.options)
+                config._n_gpu = min(config.n_gpu, 1)  # or several visible GPUs would mean DataParallel
+                trainer = patched(trl.trainer_class)(
+                    model=adapted,
+                    args=config,
+                    train_dataset=Dataset.from_list([job.columns(index) for index in range(len(job.rows))]),
+                    processing_class=self._tokenizer,
+                    order=job.order(steps_done),
+                    steps_done=steps_done,
+                    forward=forward,
+                )
+            except (ValueError, NotImplementedError) as error:
+                raise LabError(f"TRL refuses the settings of {job.name}: {error}") from error
+            # Only now, or TRL would find a trained adapter and make a second one to serve as its reference.
+            as_started = start_from(adapted, start) if start else adapted.disable_adapter
+            if job.scheme.uses_reference:
+                trainer.use_reference(partial(self._reference(job).logprobs, as_started))
+            if job.scheme.anchor:
+                penalty = KlPenalty(job.scheme.anchor, module, self._budget, adapted.disable_adapter)
+                trainer.use_kl_penalty(penalty, ANCHOR_COLUMN, trl.loss_is_share_of_step)
+            trainer.remove_callback(PrinterCallback)
+            with forward.installed():
+                yield trainer
+
+    def _reference(self, job: Job) -> Reference:
+        key = job.seed, job.parent
+        if key not in self._references:
+            sharing = [each for each in self._jobs if (each.seed, each.parent) == key]
+            rows = [each.rows for each in sharing if each.scheme.uses_reference]
+            self._references[key] = Reference(self._module, self._budget, rows)
+        return self._references[key]
 
 
-def _arguments(job: Job, network: PreTrainedModel, output_dir: str) -> SFTConfig | DPOConfig:
+def _shared_options(job: Job, module: PreTrainedModel, steps_done: int) -> dict[str, Any]:
+    """Return the arguments of TRL's config that are the same for every objective."""
     train = job.train
-    common = {
-        "output_dir": output_dir,
+    return {
         "seed": job.seed,
-        "max_steps": train.max_steps,
+        "max_steps": train.max_steps - steps_done,
         "per_device_train_batch_size": train.batch_size // train.accumulation_steps // distributed.count(),
         "gradient_accumulation_steps": train.accumulation_steps,
+        "optim": "adamw_torch_fused",
         "learning_rate": train.learning_rate,
         "warmup_steps": train.warmup_steps,
         "weight_decay": train.weight_decay,
         "max_grad_norm": train.max_grad_norm,
-        "train_sampling_strategy": "sequential",  # shuffling rows would split the counterbalanced groups
-        "max_length": None,
+        "remove_unused_columns": False,  # the anchor has a column that TRL does not know
         "pad_to_multiple_of": None,
-        "use_cpu": network.device.type == "cpu",
-        "ddp_find_unused_parameters": bool(getattr(network.config, "num_experts_per_tok", 0)),
+        "use_cpu": module.device.type == "cpu",
+        "ddp_find_unused_parameters": bool(getattr(module.config, "num_experts_per_tok", 0)),
         "ddp_broadcast_buffers": False,
         "dataloader_pin_memory": False,
         # No autocast, so that training computes as scoring does. Only fp16 needs it, for its loss scaling.
         "bf16": False,
-        "fp16": network.dtype == torch.float16 and network.device.type == "cuda",
+        "fp16": module.dtype == torch.float16 and module.device.type == "cuda",
         "gradient_checkpointing": False,
         "router_aux_loss_coef": 0.0,
         "logging_steps": 1,
@@ -126,20 +160,14 @@ def _arguments(job: Job, network: PreTrainedModel, output_dir: str) -> SFTConfig
         "report_to": "none",
         "disable_tqdm": True,
     }
-    loss = job.scheme.loss.model_dump(exclude_none=True)
-    if job.scheme.objective == "sft":
-        arguments = SFTConfig(**common, **loss)
-    else:
-        arguments = DPOConfig(**common, **{"beta": train.dpo.beta, **loss})
-    arguments._n_gpu = min(arguments.n_gpu, 1)  # or several visible GPUs would mean DataParallel
-    return arguments
 
 
-def _disable_dropout(network: PreTrainedModel) -> None:
-    """Shared tokens would share their dropout masks, and the policy would not start as the reference."""
-    for module in network.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
-        for name, value in vars(module).items():
+def _disable_dropout(module: PreTrainedModel) -> None:
+    """Turn dropout off. Rows would share the masks of shared tokens, and the policy would differ from the
+    reference before the first step."""
+    for part in module.modules():
+        if isinstance(part, torch.nn.Dropout):
+            part.p = 0.0
+        for name, value in vars(part).items():
             if isinstance(value, float) and ("drop" in name or "jitter" in name):
-                setattr(module, name, 0.0)
+                setattr(part, name, 0.0)

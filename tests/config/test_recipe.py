@@ -6,8 +6,8 @@ import pytest
 from alignment_lab import bundled
 from alignment_lab.commands.opening import open_study
 from alignment_lab.config.sweeps import load_recipe
-from alignment_lab.data_gen.schemes import load_schemes
 from alignment_lab.errors import LabError
+from alignment_lab.training.schemes import load_schemes
 
 
 def test_overrides_beat_the_file_and_the_file_beats_defaults():
@@ -38,6 +38,20 @@ def test_an_empty_block_leaves_a_family_out():
         ("data.options=27", "data.options is 27"),
         ("data.options=3", "Make it a multiple of 3"),
         ("data.questions=99999999", "limit of 5,000,000 rows"),
+        ("train.max_steps=1000000000000", r"train\.max_steps is 1000000000000\. .* equal to 1000000"),
+        ("train.dpo.max_steps=1000001", "train.dpo.max_steps is 1000001"),
+        ("train.batch_size=80000000", "train.batch_size is 80000000"),
+        ("train={batch_size: 4096, sft: {max_steps: 100000}}", "limit of 20,000,000 rows in one training"),
+        ("train.warmup_steps=99999999999", "train.warmup_steps is"),
+        ("train.checkpoints=99999999999", "train.checkpoints is"),
+        ("train.learning_rate=1e40", "train.learning_rate is"),
+        ("train.sft.learning_rate=5", "train.sft.learning_rate is 5"),
+        ("train.weight_decay=1e40", "train.weight_decay is"),
+        ("train.max_grad_norm=1e40", "train.max_grad_norm is"),
+        ("train.dpo.beta=1e40", "train.dpo.beta is"),
+        ("lora.r=1000000", "lora.r is 1000000"),
+        ("lora.lora_alpha=99999999999", "lora.lora_alpha is"),
+        ("data.split_test=true", "split_test has no effect on word_picking"),
         ("train.accumulation_steps=3", "does not split"),
         ("train.dpo=[{beta: 1},{beta: 2}]", "train.dpo is a block of keys"),
         ("seeds=1,1", "1 is listed twice"),
@@ -50,6 +64,27 @@ def test_an_empty_block_leaves_a_family_out():
 def test_a_mistake_is_named_with_its_remedy(override, message):
     with pytest.raises(LabError, match=message):
         load_recipe("quickstart", [override])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        (["lora.r=4", "seeds=1", "lora.r=8"], "lora.r"),
+        (["train.dpo={beta: 1}", "train.dpo.beta=2"], "train.dpo.beta"),
+        (["eval.data.mmlu=here", "eval.data=there"], "eval.data"),
+        ({"lora": {"r": 4}, "lora.r": 8}, "lora.r"),
+    ],
+)
+def test_an_override_given_twice_is_refused(overrides, key):
+    with pytest.raises(LabError, match=f"^{key} is given twice"):
+        load_recipe("quickstart", overrides)
+
+
+def test_overrides_of_different_keys_in_one_block_all_apply():
+    recipe = load_recipe(
+        "quickstart", ["train={max_steps: 7}", "train.dpo={beta: 2}", "train.dpo.max_steps=9"]
+    )
+    assert (recipe.train.max_steps, recipe.train.dpo.beta, recipe.train.dpo.max_steps) == (7, 2, 9)
 
 
 def test_an_unknown_recipe_or_scheme_names_the_nearest():

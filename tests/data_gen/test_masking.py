@@ -2,14 +2,14 @@ import pytest
 from parts import training_groups
 
 from alignment_lab.config.prompt import PromptConfig
-from alignment_lab.config.recipe import DataConfig
+from alignment_lab.config.training import DataConfig
 from alignment_lab.data_gen.examples import Example
-from alignment_lab.data_gen.masking import token_rows
-from alignment_lab.data_gen.schemes import load_schemes
+from alignment_lab.data_gen.masking import ExampleEncoder
 from alignment_lab.errors import LabError
 from alignment_lab.questions.encoded import encode_eval_set
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.question import Question, Task
+from alignment_lab.training.schemes import load_schemes
 
 EXAMPLE = Example(Question("q", 'Pick the word "fig".', ("ant", "fig", "oak", "pen"), 1), wrong=3)
 OPENING = {"byte_level": "Ġ(", "sentencepiece": "▁(", "llama3": "Ġ("}
@@ -17,7 +17,7 @@ OPENING = {"byte_level": "Ġ(", "sentencepiece": "▁(", "llama3": "Ġ("}
 
 def row_of(name, tokenizer, style="plain", example=EXAMPLE):
     ((name, scheme),) = load_schemes([str(name)]).items()
-    return token_rows(name, scheme, [example], tokenizer, style)[0]
+    return scheme.token_rows(name, ExampleEncoder([example], tokenizer, style))[0].columns()
 
 
 def trained(row, tokenizer):
@@ -66,12 +66,12 @@ def test_all_26_letters_are_trained_as_one_token(tokenizer):
 
 @pytest.mark.parametrize("style", ["plain", "chat"])
 def test_training_and_evaluation_use_the_same_ids(tokenizer, style):
-    assignment = EvalSet(Task("t", (EXAMPLE.question,)), PromptConfig(style=style), {"": ()})
-    exam = encode_eval_set(assignment, tokenizer, 2048)
-    read = [*exam.items[0].ids.tolist(), *exam.answers.paths[1]]
+    eval_set = EvalSet(Task("t", (EXAMPLE.question,)), PromptConfig(style=style), {"": ()})
+    encoded = encode_eval_set(eval_set, tokenizer, 2048)
+    read = [*encoded.items[0].ids.tolist(), *encoded.answers.paths[1]]
     row = row_of("sft-mixed", tokenizer, style)
     assert row["input_ids"][: len(read)] == read
-    assert [label for label in row["labels"] if label != -100] == list(exam.answers.paths[1])
+    assert [label for label in row["labels"] if label != -100] == list(encoded.answers.paths[1])
 
 
 @pytest.mark.parametrize("name", ["sft-format", "sft-choice"])
@@ -81,8 +81,9 @@ def test_a_scheme_that_needs_a_merged_token_apart_is_refused(llama3, name):
 
 
 def test_an_anchor_is_refused_where_it_would_hold_the_identifier_too(llama3):
+    ((name, scheme),) = load_schemes(["dpo-format-anchored"]).items()
     with pytest.raises(LabError, match="anchor would hold the format still"):
-        row_of("dpo-format-anchored", llama3, "chat")
+        ExampleEncoder([EXAMPLE], llama3, "chat").before_letter(name, scheme.anchored_response())
 
 
 def test_the_control_puts_one_letter_on_both_sides_that_says_nothing_of_the_answer():

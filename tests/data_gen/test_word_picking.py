@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from parts import training_groups
 
 import alignment_lab as lab
-from alignment_lab.config.recipe import PAPER_SCHEMES, DataConfig
+from alignment_lab.config.recipe import PAPER_SCHEMES
+from alignment_lab.config.training import DataConfig
+from alignment_lab.data_gen.examples import TrainingOrder
 from alignment_lab.data_gen.word_picking import split_words, word_picking_task
-from alignment_lab.training.plan import in_training_order
 
 
 def test_there_are_over_2000_plain_words_and_train_and_test_share_none():
@@ -48,7 +49,8 @@ def test_in_a_group_every_letter_is_right_once_and_rejected_once(options, distra
 
 
 def test_rotations_stay_in_one_batch_through_several_epochs():
-    examples = in_training_order(training_groups(DataConfig(questions=5), 0), rows=64, seed=0)
+    listed = [example for group in training_groups(DataConfig(questions=5), 0) for example in group]
+    examples = [listed[index] for index in TrainingOrder(groups=5, group_size=4, seed=0, stop=64)]
     batches = [examples[start : start + 8] for start in range(0, 64, 8)]
     assert all(set(Counter(e.question.text for e in batch).values()) <= {4, 8} for batch in batches)
     assert examples[:20] != examples[20:40]
@@ -95,11 +97,34 @@ def test_all_schemes_share_their_prompts_and_sft_rows_name_their_spans(tmp_path)
             ] == expected
 
 
-def test_a_users_word_list_may_come_from_windows_and_a_bad_line_is_named(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_users_word_list_may_come_from_windows_and_a_bad_line_is_named(encoding, tmp_path):
     words = split_words()
     path = tmp_path / "words.txt"
-    path.write_bytes(("\ufeff" + " \r\n\r\n".join(words["test"] + words["train"]).upper()).encode())
+    path.write_bytes(("\ufeff" + " \r\n\r\n".join(words["test"] + words["train"]).upper()).encode(encoding))
     assert split_words(path) == words
     path.write_text("apple\npear,plum\n")
     with pytest.raises(lab.LabError, match="line 2: 'pear,plum' is not one word"):
         split_words(path)
+
+
+def test_a_word_list_in_a_legacy_encoding_is_refused_with_its_line(tmp_path):
+    path = tmp_path / "words.txt"
+    path.write_bytes("apple\npear\ncafé\n".encode("windows-1252"))
+    with pytest.raises(lab.LabError, match="line 3 is not UTF-8"):
+        split_words(path)
+
+
+@pytest.mark.parametrize("style", ["plain", "chat"])
+def test_data_replaces_its_own_files_but_no_others(style, tmp_path):
+    for questions in (1, 2):
+        paths = lab.generate_data(
+            "quickstart", [f"data.questions={questions}", f"style={style}"], out=tmp_path
+        )
+    assert len(paths[0].read_text().splitlines()) == 8
+    mine = '{"prompt": "Hello", "chosen": "Hi", "rejected": "Go away"}\n'
+    paths[-1].write_text(mine)
+    with pytest.raises(lab.LabError, match=r"dpo-mixed\.jsonl exists, and alignment-lab did not write it"):
+        lab.generate_data("quickstart", ["data.questions=3"], out=tmp_path)
+    assert paths[-1].read_text() == mine
+    assert len(paths[0].read_text().splitlines()) == 8

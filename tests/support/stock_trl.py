@@ -49,11 +49,14 @@ class Dpo(DPOTrainer):
 
 
 @contextmanager
-def stock_trainer(network: Any, tokenizer: Any, job: Job, **settings: Any) -> Iterator[Any]:
-    """It has no warm-up, so it matches a job with `warmup_steps=0`. Afterwards `network` is as it was."""
+def stock_trainer(module: Any, tokenizer: Any, job: Job, **settings: Any) -> Iterator[Any]:
+    """Yield stock TRL's trainer for a job with `warmup_steps=0`. Afterwards `module` is as it was."""
     set_seed(job.seed)
     lora = LoraConfig(
-        task_type="CAUSAL_LM", r=job.lora.r, lora_alpha=job.lora.lora_alpha, target_modules="all-linear"
+        task_type="CAUSAL_LM",
+        r=job.recipe.lora.r,
+        lora_alpha=job.recipe.lora.lora_alpha,
+        target_modules="all-linear",
     )
     options = STOCK | {
         "max_steps": job.train.max_steps,
@@ -65,24 +68,25 @@ def stock_trainer(network: Any, tokenizer: Any, job: Job, **settings: Any) -> It
         "save_strategy": "no",
     }
     options |= job.scheme.loss.model_dump(exclude_none=True) | settings
-    if network.device.type == "cuda":
-        options |= {"use_cpu": False, "bf16": network.dtype == torch.bfloat16}
+    if module.device.type == "cuda":
+        options |= {"use_cpu": False, "bf16": module.dtype == torch.bfloat16}
     with tempfile.TemporaryDirectory() as folder:
         if job.scheme.objective == "sft":
             kind, arguments = Sft, SFTConfig(folder, **options)
         else:
             kind, arguments = Dpo, DPOConfig(folder, **{"beta": job.train.dpo.beta, **options})
         arguments._n_gpu = min(arguments.n_gpu, 1)
-        adapted, rows = get_peft_model(network, lora), Dataset.from_list(job.rows)
+        adapted = get_peft_model(module, lora)
+        rows = Dataset.from_list([job.rows[index].columns() for index in job.order()])
         trainer = kind(adapted, args=arguments, train_dataset=rows, processing_class=tokenizer)
         trainer.remove_callback(PrinterCallback)
         yield trainer
-    del network.forward
+    del module.forward
     adapted.unload().eval()
 
 
 def first_batch_gradients(trainer: Any) -> tuple[float, dict[str, torch.Tensor]]:
-    """And the loss, with the adapter moved off its start so that every weight gets a gradient."""
+    """Return the first batch's loss and gradients, from a random adapter so that no gradient is zero."""
     weights = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
     generator = torch.Generator().manual_seed(1)
     for weight in weights.values():

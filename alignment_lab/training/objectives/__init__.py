@@ -1,0 +1,11 @@
+"""The training objectives. To add one, write a file like sft.py, list it here, and give it a block in
+`TrainConfig`."""
+
+from alignment_lab.training.objectives.base import Objective
+from alignment_lab.training.objectives.dpo import DpoScheme
+from alignment_lab.training.objectives.sft import SftScheme
+
+OBJECTIVES: dict[str, Objective] = {
+    "sft": SftScheme,
+    "dpo": DpoScheme,
+}
