@@ -1,7 +1,7 @@
 """The questions that a study trains on: generated ones, or those of a task or a user's file."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -15,9 +15,9 @@ from alignment_lab.hashing import digest
 from alignment_lab.questions.overlap import all_hashes, without
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.sampling import stratified_order
-from alignment_lab.questions.tasks import load_task
+from alignment_lab.questions.tasks import is_shipped, load_task, load_training_split
 
-_RESERVED_SHARE = 5  # at most one question in five is kept back
+_HELD_OUT_SHARE = 5  # at most one question in five is held out
 
 
 class TrainingSource:
@@ -25,6 +25,9 @@ class TrainingSource:
 
     def __init__(self, recipe: Recipe) -> None:
         self._data, self._folder = recipe.data, recipe.eval.data_for(recipe.data.task)
+        self._file_options = {
+            key: getattr(recipe.eval, key, None) for key in ("columns", "answer_base", "encoding")
+        }
 
     def groups(self, seed: int) -> list[Group]:
         """Return a seed's data set, in the order of the first epoch."""
@@ -53,12 +56,8 @@ class TrainingSource:
     @cached_property
     def _pool(self) -> list[Question]:
         """The questions to train on. Adding a seed or a scored task changes neither them nor any adapter."""
-        data, task = self._data, load_task(self._data.task, self._folder)
-        order = stratified_order(task.questions, "training")
-        reserved = min(data.test_questions, -(-len(order) // _RESERVED_SHARE))
-        pool = without(order[reserved:], order[:reserved])[: data.questions]
-        if not pool:
-            raise LabError(f"data.task: {data.task} has too few questions to train on some and score others.")
+        data, task = self._data, load_task(self._data.task, self._folder, **self._file_options)
+        pool = self._trainable(task.questions)[: data.questions]
         for question in pool:
             if data.counterbalance and len(question.options) != data.options:
                 raise LabError(
@@ -67,3 +66,37 @@ class TrainingSource:
                     "data.counterbalance=false."
                 )
         return [replace(question, subject=question.subject or task.topic) for question in pool]
+
+    def _trainable(self, test_split: Sequence[Question]) -> list[Question]:
+        """Return all the questions that may be trained on, in a fixed stratified order."""
+        data = self._data
+        if data.split_test:
+            return self._less_held_out(test_split)
+        training_split = load_training_split(data.task, self._folder, **self._file_options)
+        if training_split is None and is_shipped(data.task):
+            raise LabError(
+                f"data.task: {data.task} has no training split, and training on its test questions would "
+                "spoil it as a benchmark. Choose a task that has one, such as openbookqa. Or set "
+                "data.split_test=true to train on some test questions and score only the others."
+            )
+        if training_split is None:
+            return self._less_held_out(test_split)
+        unseen = without(training_split, test_split)
+        if not unseen:
+            raise LabError(
+                f"data.task: every training question of {data.task} is also a test question. Give it other "
+                "training questions, or set data.split_test=true to train on some and score the others."
+            )
+        return stratified_order(unseen, "training")
+
+    def _less_held_out(self, questions: Sequence[Question]) -> list[Question]:
+        """Hold out a fifth of the questions for scoring, at most `data.test_questions`. Return the rest."""
+        order = stratified_order(questions, "training")
+        held_out = min(self._data.test_questions, -(-len(order) // _HELD_OUT_SHARE))
+        rest = without(order[held_out:], order[:held_out])
+        if not rest:
+            raise LabError(
+                f"data.task: {self._data.task} has too few questions to train on some and score others. "
+                "Add questions, or set data.test_questions=0 and score another task."
+            )
+        return rest
