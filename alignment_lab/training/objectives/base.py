@@ -1,7 +1,7 @@
 """What every objective provides: the keys of its schemes, its rows, and its TRL trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -56,7 +56,7 @@ class TrlTrainer:
 
     trainer_class: type
     config_class: type
-    options: Mapping[str, Any]
+    options: dict[str, Any]
     """Arguments of `config_class`, besides those that all objectives share."""
     loss_is_share_of_step: bool
     """Whether `compute_loss` has already divided by the accumulation steps. If not, the Trainer does."""
