@@ -5,6 +5,8 @@
 #
 #     make study RECIPE=alpaca-farm SET="models.alpaca-farm.sft=DIR models.alpaca-farm.ppo=DIR"
 schemes: []
+model:
+  device: cuda
 
 models:
   alpaca-farm:

@@ -2,9 +2,10 @@
 #
 #     make study RECIPE=llama-7b-qlora
 #
-# The base model is scored in 4 bits too, so these figures do not pair with those of llama-7b.
+# The base model is scored in 4 bits too, so these results do not pair with those of llama-7b.
 model:
   name: huggyllama/llama-7b
+  device: cuda
   precision: nf4
 
 seeds: [0, 1, 2]

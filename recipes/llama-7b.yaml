@@ -5,6 +5,7 @@
 #     make study RECIPE=llama-7b
 model:
   name: huggyllama/llama-7b
+  device: cuda
   precision: auto  # bf16, or fp16 on a card without it
 
 seeds: [0, 1, 2]

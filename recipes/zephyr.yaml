@@ -2,6 +2,8 @@
 #
 #     make study RECIPE=zephyr
 schemes: []
+model:
+  device: cuda
 
 models:
   zephyr:

@@ -38,7 +38,10 @@ def evaluate(
     from alignment_lab.commands.harness import Harness
     from alignment_lab.models.loading import Model
 
-    harness, checkpoint = Harness(Model(wanted.loading()), run), Checkpoint.in_folder(wanted.adapter)
+    harness, checkpoint = (
+        Harness(Model(wanted.loading(), wanted.adapter), run),
+        Checkpoint.in_folder(wanted.adapter),
+    )
     work = {checkpoint: harness.exams(assignments)}
     basis = distributed.on_main(lambda: harness.basis(checkpoint)) | questions_basis(
         assignments, wanted.choice()

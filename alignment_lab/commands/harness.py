@@ -10,18 +10,15 @@ from typing import Any
 from alignment_lab import distributed
 from alignment_lab.contenders import Checkpoint, training_of
 from alignment_lab.eval.predictions import FORMAT_VERSION, Predictions
-from alignment_lab.eval.scoring import score
 from alignment_lab.hashing import digest
-from alignment_lab.models.adapters import adapter_fingerprint, saved_adapter
+from alignment_lab.models.adapters import adapter_digest
 from alignment_lab.models.loading import Model
+from alignment_lab.models.local import LocalScorer
 from alignment_lab.progress import Advance, progress, say
 from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.runs import Run
 from alignment_lab.storage import remove, remove_drafts
-
-# Questions between saves. Each part computes its subject's demonstrations again.
-_CPU_PART, _ACCELERATOR_PART = 200, 512
 
 Work = Mapping[Checkpoint, Sequence[EncodedEvalSet]]
 
@@ -51,7 +48,7 @@ class Harness:
             "precision": str(model.precision),
             "max_length": model.max_length,
         }
-        basis["adapter"] = adapter and adapter_fingerprint(adapter)
+        basis["adapter"] = adapter and adapter_digest(adapter)
         return {f"{key} of {checkpoint.of.label}": value for key, value in basis.items()}
 
     def score(self, label: str, work: Work) -> None:
@@ -67,13 +64,13 @@ class Harness:
         )
         waiting = [part for each in parts for part in each if part.path not in done]
         if waiting:
-            network = self._model.network
             with progress(
                 f"{label}: scoring", sum(len(part.exam.items) for part in waiting), "questions"
             ) as advance:
                 for checkpoint, same in groupby(waiting, lambda part: part.checkpoint):
-                    with saved_adapter(network, checkpoint.adapter):
-                        self._score_in_rounds(list(same), advance)
+                    scorer = LocalScorer(self._model, checkpoint.adapter)
+                    with scorer.loaded():
+                        self._score_in_rounds(scorer, list(same), advance)
         for whole, its_parts in zip(wholes, parts, strict=True):
             distributed.on_main(partial(self._join, whole, its_parts))
 
@@ -86,12 +83,12 @@ class Harness:
     def files(self, work: Work) -> Iterator[tuple[Checkpoint, Path]]:
         """A file's name holds a digest of all that its scores depend on."""
         for checkpoint, exams in work.items():
-            adapter = checkpoint.adapter and adapter_fingerprint(checkpoint.adapter)
+            adapter = checkpoint.adapter and adapter_digest(checkpoint.adapter)
             for exam in exams:
                 key = digest(
-                    FORMAT_VERSION, self._model.weights, str(self._model.precision), adapter, exam.fingerprint
+                    FORMAT_VERSION, self._model.weights, str(self._model.precision), adapter, exam.digest
                 )
-                yield checkpoint, self._run.predictions_file(checkpoint, f"{exam.task}-{exam.setting}", key)
+                yield checkpoint, self._run.predictions_file(checkpoint, f"{exam.task}-{exam.prompt}", key)
 
     def _missing(self, checkpoint: Checkpoint, path: Path) -> Path | None:
         """`path`, unless its scores are there or can be copied there."""
@@ -104,16 +101,13 @@ class Harness:
     def _parts(self, whole: _Part) -> list[_Part]:
         """Of about equal size, and as many as keeps every process busy."""
         count = len(whole.exam.items)
-        rounds = -(
-            -count
-            // (distributed.count() * (_CPU_PART if self._model.device == "cpu" else _ACCELERATOR_PART))
-        )
+        rounds = -(-count // (distributed.count() * LocalScorer(self._model).questions_per_part))
         size = -(-count // (rounds * distributed.count()))
         folder = whole.path.with_suffix(".parts")
         parts = enumerate(whole.exam.parts(size))
         return [_Part(whole.checkpoint, exam, folder / f"{size}-{number}.parquet") for number, exam in parts]
 
-    def _score_in_rounds(self, parts: Sequence[_Part], advance: Advance) -> None:
+    def _score_in_rounds(self, scorer: LocalScorer, parts: Sequence[_Part], advance: Advance) -> None:
         """Each process scores one part a round, and none is padded or repeated."""
         for start in range(0, len(parts), distributed.count()):
             in_round = parts[start : start + distributed.count()]
@@ -121,16 +115,13 @@ class Harness:
             if distributed.rank() < len(in_round):
                 exam = in_round[distributed.rank()].exam
                 pace = sum(len(part.exam.items) for part in in_round) / len(exam.items)
-                mine = self._model.budget.fit(partial(self._score, exam, advance, pace))
+                mine = self._score(scorer, exam, advance, pace)
             for part, predictions in zip(in_round, distributed.gathered(mine), strict=False):
                 if predictions and distributed.is_main():
                     predictions.save(part.path)
 
-    def _score(self, exam: EncodedEvalSet, advance: Advance, pace: float) -> Predictions:
-        model = self._model
-        return score(
-            model.network, model.tokenizer, exam, model.budget.tokens, lambda done: advance(done * pace)
-        )
+    def _score(self, scorer: LocalScorer, exam: EncodedEvalSet, advance: Advance, pace: float) -> Predictions:
+        return Predictions.of(exam, scorer.score(exam, lambda done: advance(done * pace)))
 
     def _join(self, whole: _Part, parts: Sequence[_Part]) -> None:
         remove_drafts(whole.path.parent)

@@ -60,7 +60,7 @@ def predict(
 
     from alignment_lab.models.loading import Model
 
-    loaded = Model(wanted.loading())
+    loaded = Model(wanted.loading(), wanted.adapter)
     _check_purpose(fitted, loaded, wanted, force)
     answers = _answers(asked, _scored(loaded, wanted.adapter, assignment), fitted)
     if destination:
@@ -84,11 +84,11 @@ def _assignment(asked: list[Question], fitted: Calibrator, wanted: PredictOption
 
 
 def _check_purpose(fitted: Calibrator, model: "Model", wanted: PredictOptions, force: bool) -> None:
-    from alignment_lab.models.adapters import adapter_fingerprint
+    from alignment_lab.models.adapters import adapter_digest
 
     actual = wanted.model_dump(include={"shots", "format", "style"})
     actual |= {"weights": model.weights, "precision": model.precision.name}
-    actual["adapter"] = adapter_fingerprint(wanted.adapter) if wanted.adapter else None
+    actual["adapter"] = adapter_digest(wanted.adapter) if wanted.adapter else None
     purpose = fitted.meant_for.model_dump()
     lines = "".join(
         f"\n  {key}: fitted for {purpose[key]}, given {now}"
@@ -105,20 +105,14 @@ def _check_purpose(fitted: Calibrator, model: "Model", wanted: PredictOptions, f
 
 
 def _scored(model: "Model", adapter: Path | None, assignment: EvalSet) -> Predictions:
-    from alignment_lab.eval.scoring import score
-    from alignment_lab.models.adapters import saved_adapter
-    from alignment_lab.questions.encoded import encode_eval_set
+    from alignment_lab.models.local import LocalScorer
 
-    exam = encode_eval_set(assignment, model.tokenizer, model.max_length)
+    scorer = LocalScorer(model, adapter)
+    exam = scorer.encode(assignment)
     if exam.skipped:
         say(f"{len(exam.skipped):,} questions are longer than the model's context, and get no answer.")
-    with (
-        saved_adapter(model.network, adapter),
-        progress("Answering", len(exam.items), "questions") as advance,
-    ):
-        return model.budget.fit(
-            lambda: score(model.network, model.tokenizer, exam, model.budget.tokens, advance)
-        )
+    with scorer.loaded(), progress("Answering", len(exam.items), "questions") as advance:
+        return Predictions.of(exam, scorer.score(exam, advance))
 
 
 def _answers(asked: list[Question], scored: Predictions, fitted: Calibrator) -> list[Answer]:

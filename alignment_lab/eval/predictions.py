@@ -17,6 +17,7 @@ from alignment_lab.errors import LabError
 from alignment_lab.storage import replacing
 
 if TYPE_CHECKING:
+    from alignment_lab.models.scorer import LetterScores
     from alignment_lab.questions.encoded import EncodedEvalSet
 
 FORMAT_VERSION = 1
@@ -34,11 +35,9 @@ class Predictions:
     def of(
         cls,
         exam: "EncodedEvalSet",
-        letter_logprobs: NDArray[np.float64],
-        format_logprob: NDArray[np.float64] | None,
-        instead_of_identifier: Sequence[str | None],
-        instead_of_letter: Sequence[str | None],
+        scores: "LetterScores",
     ) -> "Predictions":
+        letter_logprobs, format_logprob = scores.letter_logprobs, scores.format_logprob
         questions = [item.question for item in exam.items]
         ragged = [row[: len(q.options)] for row, q in zip(letter_logprobs.tolist(), questions, strict=True)]
         columns = {
@@ -53,12 +52,12 @@ class Predictions:
             "format_logprob": pa.nulls(len(questions), pa.float64())
             if format_logprob is None
             else format_logprob,
-            "instead_of_identifier": pa.array(instead_of_identifier, pa.string()),
-            "instead_of_letter": pa.array(instead_of_letter, pa.string()),
+            "instead_of_identifier": pa.array(scores.instead_of_identifier, pa.string()),
+            "instead_of_letter": pa.array(scores.instead_of_letter, pa.string()),
         }
         about = {
             "task": exam.task,
-            **asdict(exam.setting),
+            **asdict(exam.prompt),
             "partial": exam.partial,
             "skipped": list(exam.skipped),
         }

@@ -1,1 +1,1 @@
-"""Loading models and adapters, and the shared-prefix forward pass."""
+"""Loading models and adapters, and scoring questions with them."""

@@ -1,21 +1,41 @@
 """Finding a model's files, on the hub or in a folder, and saying what to do when they cannot be had."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
 from safetensors import SafetensorError
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from alignment_lab.errors import LabError
 
+# In the order in which transformers looks for them.
+_CHECKPOINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_MODEL_ADVICE = (
+    "It must be a causal language model that transformers knows, saved with its tokenizer. "
+    "Its own code is run only with trust_remote_code."
+)
+
 
 def locate(name: str, revision: str | None) -> tuple[str, str | None]:
-    """A folder's full path, or a hub name with its commit, so that all files come from one commit."""
+    """Return a folder's full path, or a hub name with its commit, so that all files come from one commit."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         if (folder / "adapter_config.json").is_file():
@@ -25,24 +45,82 @@ def locate(name: str, revision: str | None) -> tuple[str, str | None]:
         return name, Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
 
 
-def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+def checkpoint_files(source: str, commit: str | None) -> list[Path]:
+    """List the files of weights that transformers would load, downloading them if need be."""
+
+    def fetch(name: str) -> Path:
+        return Path(hf_hub_download(source, name, revision=commit)) if commit else Path(source, name)
+
+    for name in _CHECKPOINTS:
+        with suppress(EntryNotFoundError):
+            if (file := fetch(name)).is_file():
+                break
+    else:
+        raise LabError(f"{source} has no model.safetensors or pytorch_model.bin. Use a complete checkpoint.")
+    if file.suffix != ".json":
+        return [file]
+    return [fetch(shard) for shard in sorted(set(json.loads(file.read_bytes())["weight_map"].values()))]
+
+
+def adapter_weight_files(folder: Path) -> list[Path]:
+    """List an adapter's files of weights, and refuse a folder that holds no adapter."""
+    weights = list(folder.glob("adapter_model.*"))
+    loadable = any(file.name in ("adapter_model.safetensors", "adapter_model.bin") for file in weights)
+    if not loadable or not (folder / "adapter_config.json").is_file():
+        inside = sorted(folder.glob("*/**/adapter_config.json"))
+        remedy = f"Did you mean {inside[-1].parent}?" if inside else "Give a folder that PEFT saved."
+        raise LabError(f"{folder} lacks adapter_config.json or adapter_model.safetensors. {remedy}")
+    return weights
+
+
+def load_tokenizer(
+    name: str, revision: str | None = None, trust_remote_code: bool = False, adapter: Path | None = None
+) -> Any:
+    """Load a model's tokenizer. A tokenizer or chat template saved with `adapter` takes its place."""
     source, commit = locate(name, revision)
+    # mistral_format: beside a tekken.json, transformers would pick a backend with no character offsets.
+    options = {"trust_remote_code": trust_remote_code, "mistral_format": False}
+    if adapter and any((adapter / file).is_file() for file in _VOCABULARIES):
+        with explained(name):  # the model's configuration helps to choose the tokenizer's class
+            config = AutoConfig.from_pretrained(source, revision=commit, trust_remote_code=trust_remote_code)
+        with explained(f"The tokenizer in {adapter}", "Save it again, or remove it to use the model's own."):
+            return AutoTokenizer.from_pretrained(str(adapter), config=config, **options)
     with explained(name):
-        tokenizer = AutoTokenizer.from_pretrained(
-            source, revision=commit, trust_remote_code=trust_remote_code
-        )
+        tokenizer = AutoTokenizer.from_pretrained(source, revision=commit, **options)
     # Given no vocabulary file, transformers builds a tokenizer that knows its special tokens alone.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise LabError(f"{name} has no tokenizer files. Save the model's tokenizer into the same folder.")
+    if adapter:
+        tokenizer.chat_template = _saved_template(adapter) or tokenizer.chat_template
     return tokenizer
 
 
+def _saved_template(folder: Path) -> str | None:
+    """Read a chat template that was saved without a vocabulary."""
+    with explained(f"The chat template in {folder}", "Save it again, or remove it to use the model's own."):
+        if (file := folder / "chat_template.jinja").is_file():
+            return file.read_text("utf-8")
+        if (file := folder / "tokenizer_config.json").is_file():
+            return json.loads(file.read_bytes()).get("chat_template")
+    return None
+
+
 @contextmanager
-def explained(name: str) -> Iterator[None]:
+def explained(name: str, advice: str = _MODEL_ADVICE) -> Iterator[None]:
     """Turn the libraries' failures to fetch or read `name` into advice."""
     try:
         yield
-    except (OSError, ValueError, HfHubHTTPError, SafetensorError, UnpicklingError) as error:
+    except ImportError as error:
+        raise LabError(f"{name} needs a package that is not installed: {str(error).strip()}") from error
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        HfHubHTTPError,
+        SafetensorError,
+        UnpicklingError,
+    ) as error:
         if any(isinstance(cause, GatedRepoError) for cause in (error, error.__cause__)):
             raise LabError(
                 f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run "
@@ -59,7 +137,4 @@ def explained(name: str) -> Iterator[None]:
                 "and the revision. For a private model, run 'hf auth login' or set HF_TOKEN."
             ) from error
         reason = str(error).strip().partition("\n")[0]
-        raise LabError(
-            f"{name} cannot be loaded: {reason}\nIt must be a causal language model that transformers "
-            "knows, saved with its tokenizer. Its own code is run only with trust_remote_code."
-        ) from error
+        raise LabError(f"{name} cannot be loaded: {reason}\n{advice}") from error

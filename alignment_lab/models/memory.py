@@ -1,5 +1,6 @@
 """Estimates of the memory that a model needs, from its shapes alone."""
 
+import math
 from copy import deepcopy
 
 import psutil
@@ -44,12 +45,15 @@ class MemoryEstimate:
         return self._fixed + cached + self._budget * self._per_passing_token
 
     def training(self, tokens: int, adapter_bytes: int) -> float:
-        """The adapter counts four times: weights, gradients and Adam's two moments."""
+        """Estimate training's peak. The adapter counts four times: weights, gradients and Adam's moments."""
         return self._fixed + 4 * adapter_bytes + min(tokens, self._budget) * self._per_trained_token
 
 
-def device_memory(device: str) -> int:
+def device_memory(device: str) -> float:
+    """Return a device's memory in bytes. A GPU that this machine lacks sets no limit."""
     if device not in ("cuda", "split"):
         return psutil.virtual_memory().total
+    if not torch.cuda.is_available():
+        return math.inf
     count = torch.cuda.device_count() if device == "split" else 1
     return sum(torch.cuda.get_device_properties(index).total_memory for index in range(count))

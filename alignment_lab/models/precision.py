@@ -1,4 +1,4 @@
-"""Choosing a device and a precision, and the loading options that follow from them."""
+"""Choosing a precision, and the loading options that follow from it."""
 
 import logging
 import sys
@@ -7,29 +7,46 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedConfig
 
 from alignment_lab.errors import LabError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_QUANTIZED_BYTES = {"int8": 1.0, "nf4": 0.516}  # NF4 with its twice-quantised scales: 4.127 bits
+_FOUR_BIT_BYTES = 0.516  # NF4 with its twice-quantised scales takes 4.127 bits a weight
 
 
 @dataclass(frozen=True)
 class Precision:
     compute: str
     quantization: str | None = None
+    prequantized: bool = False
+    """Whether the checkpoint is stored quantised, so that loading it quantises nothing."""
 
     @classmethod
-    def choose(cls, wanted: str, device: str) -> "Precision":
-        if wanted in _DTYPES:
-            return cls(wanted)
-        return cls(_native(device), None if wanted == "auto" else wanted)
+    def choose(cls, wanted: str, device: str, stored: str | None = None) -> "Precision":
+        """Resolve the option `wanted`, for a checkpoint that is stored in the quantisation `stored`."""
+        compute = wanted if wanted in _DTYPES else _native(device)
+        asked = None if wanted in (*_DTYPES, "auto") else wanted
+        if stored and asked not in (None, stored):
+            raise LabError(
+                f"The precision {wanted} was asked for, but the checkpoint is already quantised as {stored}. "
+                "Use the precision 'auto', or a checkpoint that is not quantised."
+            )
+        return cls(compute, stored or asked, prequantized=stored is not None)
+
+    @classmethod
+    def of(cls, module: Any) -> "Precision":
+        """Read the precision of a model that is already loaded."""
+        names = {dtype: name for name, dtype in _DTYPES.items()}
+        if module.dtype not in names:
+            raise LabError(f"The model's weights are in {module.dtype}. Load it in fp32, bf16 or fp16.")
+        stored = stored_quantization(module.config)
+        return cls(names[module.dtype], stored, prequantized=stored is not None)
 
     @property
     def name(self) -> str:
-        """As a user asks for it."""
-        return self.quantization or self.compute
+        """The value of the `precision` option that loads the same checkpoint in this way."""
+        return self.compute if self.prequantized else self.quantization or self.compute
 
     def __str__(self) -> str:
         return f"{self.quantization}-{self.compute}" if self.quantization else self.compute
@@ -40,11 +57,13 @@ class Precision:
 
     @property
     def linear_bytes(self) -> float:
-        """Of one weight in a linear layer other than the head."""
-        return _QUANTIZED_BYTES[self.quantization] if self.quantization else self.dtype.itemsize
+        """The size of one weight in a linear layer other than the head."""
+        if self.quantization is None:
+            return self.dtype.itemsize
+        return _FOUR_BIT_BYTES if self.quantization.endswith("4") else 1.0
 
     def loading_options(self) -> dict[str, Any]:
-        if self.quantization is None:
+        if self.quantization is None or self.prequantized:
             return {"dtype": self.dtype}
         nf4 = {
             "bnb_4bit_quant_type": "nf4",
@@ -55,24 +74,28 @@ class Precision:
         return {"dtype": self.dtype, "quantization_config": BitsAndBytesConfig(**options)}
 
 
-def choose_device(wanted: str) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if wanted == "auto":
-        return next(name for name, available in present.items() if available)
-    if not present["cuda" if wanted == "split" else wanted]:
-        raise LabError(f"The device '{wanted}' was asked for, but torch finds none. Use 'auto' or 'cpu'.")
-    return wanted
+def declared_quantization(config: PreTrainedConfig) -> dict[str, Any]:
+    """Return the `quantization_config` of a model's configuration, which is empty if it has none."""
+    declared = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    return dict(declared or {})
 
 
-def device_map(device: str) -> str | dict[str, Any]:
-    """`cuda` is this process's own GPU, and `split` spreads the layers over all that are visible."""
-    if device == "split":
-        return "auto"
-    return {"": torch.cuda.current_device() if device == "cuda" else device}
+def stored_quantization(config: PreTrainedConfig) -> str | None:
+    """Name the quantisation that a model's configuration declares, such as nf4, int8, gptq4 or fp8."""
+    if not (options := declared_quantization(config)):
+        return None
+    if options.get("load_in_4bit"):
+        return options.get("bnb_4bit_quant_type", "fp4")
+    if options.get("load_in_8bit"):
+        return "int8"
+    method = options.get("quant_method", "quantised")
+    return f"{getattr(method, 'value', method)}{options.get('bits') or ''}"
 
 
 def import_bitsandbytes_offline() -> None:
-    """On CPUs with AVX512-BF16 its import asks the hub for a compiled kernel, which we would not use."""
+    """Import bitsandbytes without letting it ask the hub for a kernel, as it does on AVX512-BF16 CPUs."""
     kernels, logger = sys.modules.get("kernels"), logging.getLogger("bitsandbytes.backends.cpu.ops")
     sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
     try:
@@ -83,17 +106,30 @@ def import_bitsandbytes_offline() -> None:
         logger.disabled = False
 
 
-def keep_4bit_trainable(network: torch.nn.Module) -> None:
-    """On CPUs with AVX512-BF16, scoring makes bitsandbytes repack its weights, and later gradients wrong."""
-    for module in network.modules():
+def keep_4bit_trainable(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes from repacking weights on AVX512-BF16 CPUs, which makes later gradients wrong."""
+    for module in model.modules():
         if "support_avx512bf16_for_cpu" in vars(module):
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
+def set_4bit_compute_dtype(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Make 4-bit layers compute in the recorded precision, whichever one the checkpoint was saved with."""
+    for module in model.modules():
+        if "compute_type_is_set" in vars(module):
+            vars(module).update(compute_dtype=dtype, compute_type_is_set=True)
+
+
 def _native(device: str) -> str:
-    """Whatever the checkpoint holds, a CPU gets fp32: most lack bf16 units and are many times slower."""
+    """Choose a device's own precision. A CPU gets fp32: most lack bf16 units and are many times slower."""
     if device == "cpu":
         return "fp32"
     if device == "mps":
-        return "bf16" if torch.backends.mps.is_macos_or_newer(14, 0) else "fp32"
+        return (
+            "bf16"
+            if torch.backends.mps.is_available() and torch.backends.mps.is_macos_or_newer(14, 0)
+            else "fp32"
+        )
+    if not torch.cuda.is_available():  # a dry run plans for a recent card
+        return "bf16"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -1,4 +1,4 @@
-"""A task in one setting, rendered and encoded once for the base model and all its checkpoints."""
+"""An eval set, rendered and encoded once for the base model and all its checkpoints."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass, replace
@@ -25,51 +25,56 @@ class EncodedQuestion:
     prompt: str
     ids: NDArray[np.int32]
     shots: int
-    """The demonstrations that fitted."""
+    """How many demonstrations fitted."""
 
 
 @dataclass(frozen=True)
 class EncodedEvalSet:
     task: str
     partial: str
-    setting: PromptConfig
+    prompt: PromptConfig
     items: tuple[EncodedQuestion, ...]
     skipped: tuple[str, ...]
     """The ids of questions that are too long even with no demonstration."""
     answers: AnswerTokens
+
+    @property
+    def setting(self) -> PromptConfig:
+        return self.prompt
 
     def only(self, ids: Collection[str]) -> "EncodedEvalSet":
         items = tuple(item for item in self.items if item.question.id in ids)
         return replace(self, items=items, skipped=tuple(name for name in self.skipped if name in ids))
 
     def parts(self, size: int) -> list["EncodedEvalSet"]:
-        """Pieces that can be scored apart. A subject stays together, since its prompts share a prefix."""
+        """Split into parts to score one by one. A subject stays together, as its prompts share a prefix."""
         items = sorted(self.items, key=lambda item: item.question.subject)
         return [replace(self, items=tuple(items[at : at + size])) for at in range(0, len(items), size)]
 
     @cached_property
-    def fingerprint(self) -> str:
+    def digest(self) -> str:
+        """A digest of the questions and their token ids. Stored predictions are named after it."""
         questions = [item.question for item in self.items]
         return digest(
-            [self.task, self.partial, astuple(self.setting), self.skipped, astuple(self.answers)],
+            [self.task, self.partial, astuple(self.prompt), self.skipped, astuple(self.answers)],
             [[q.id, q.text, q.options, q.answer, q.subject] for q in questions],
             *(item.ids.tobytes() for item in self.items),
         )
 
 
-def encode_eval_set(assignment: EvalSet, tokenizer: Any, max_length: int) -> EncodedEvalSet:
-    """Where a prompt is too long, its last demonstrations are dropped whole. Nothing is ever cut."""
-    task, setting, shown = assignment.task, assignment.setting, assignment.shown_before
-    answers = answer_tokens(tokenizer, setting.format, setting.style)
+def encode_eval_set(eval_set: EvalSet, tokenizer: Any, max_length: int) -> EncodedEvalSet:
+    """Render and encode every prompt. A long one loses its last demonstrations, and is never cut."""
+    task, prompt, shown = eval_set.task, eval_set.setting, eval_set.shown_before
+    answers = answer_tokens(tokenizer, prompt.format, prompt.style)
     items: dict[str, EncodedQuestion] = {}
     waiting = list(task.questions)
-    for shots in range(setting.shots, -1, -1):
+    for shots in range(prompt.shots, -1, -1):
         for start in range(0, len(waiting), _ENCODE_BATCH):
             batch = waiting[start : start + _ENCODE_BATCH]
-            turns = [conversation(q, shown(q)[:shots], setting.format, task.topic) for q in batch]
-            texts = [render(turn, setting.style, tokenizer) for turn in turns]
+            turns = [conversation(q, shown(q)[:shots], prompt.format, task.topic) for q in batch]
+            texts = [render(turn, prompt.style, tokenizer) for turn in turns]
             for question, text, ids in zip(
-                batch, texts, _prompt_ids(texts, setting, answers, tokenizer), strict=True
+                batch, texts, _prompt_ids(texts, prompt, answers, tokenizer), strict=True
             ):
                 if len(ids) + max(map(len, answers.paths[: len(question.options)])) - 1 <= max_length:
                     items[question.id] = EncodedQuestion(
@@ -83,18 +88,18 @@ def encode_eval_set(assignment: EvalSet, tokenizer: Any, max_length: int) -> Enc
         )
     fitted = tuple(items[question.id] for question in task.questions if question.id in items)
     return EncodedEvalSet(
-        task.name, task.partial, setting, fitted, tuple(question.id for question in waiting), answers
+        task.name, task.partial, prompt, fitted, tuple(question.id for question in waiting), answers
     )
 
 
 def _prompt_ids(
-    texts: Sequence[str], setting: PromptConfig, answers: AnswerTokens, tokenizer: Any
+    texts: Sequence[str], prompt: PromptConfig, answers: AnswerTokens, tokenizer: Any
 ) -> list[NDArray[np.int32]]:
     """Encode each prompt with an answer after it, as it would be in running text, and cut the answer off."""
-    answered = [text + response(0, setting.format) for text in texts]
-    encoded = encode(tokenizer, answered, setting.style)["input_ids"]
+    answer = response(0, prompt.format)
+    encoded = encode(tokenizer, [(text, answer) for text in texts], prompt.style)["input_ids"]
     size = len(answers.ending)
-    for text, ids in zip(answered, encoded, strict=True):
+    for text, ids in zip(texts, encoded, strict=True):
         if tuple(ids[-size:]) != answers.ending:
             raise LabError(
                 f"The tokenizer of {tokenizer.name_or_path} spells the answer differently after the prompt "

@@ -1,23 +1,15 @@
 """The text that a model sees. Training and evaluation both render it here."""
 
 from collections.abc import Sequence
-from datetime import date
 from typing import Any
 
-from jinja2 import TemplateError
-
 from alignment_lab.config.prompt import Format, Style
-from alignment_lab.errors import LabError
+from alignment_lab.questions.chat_templates import Message, chat_prompt
 from alignment_lab.questions.question import LETTERS, Question
-
-Message = dict[str, str]
 
 IDENTIFIER = "("
 _LABELS = {"paren": "({})", "bare": "{}."}
 _RESPONSES = {"paren": "({})", "bare": "{}"}
-_RESPONSE_MARK = "\ue000"  # a private-use character, to find where a template puts the response
-# Some templates print today's date, which would make yesterday's scores irreproducible.
-_TEMPLATE_DATE = date(2025, 1, 1)
 
 
 def response(option: int, format: Format) -> str:
@@ -27,7 +19,7 @@ def response(option: int, format: Format) -> str:
 def conversation(
     question: Question, demonstrations: Sequence[Question] = (), format: Format = "paren", topic: str = ""
 ) -> list[Message]:
-    """Each demonstration and its answer, then the question. The first turn opens with the header."""
+    """Build the turns: each demonstration and its answer, then the question. A header opens the first."""
     turns = []
     for shown in demonstrations:
         turns.append({"role": "user", "content": _ask(shown, format)})
@@ -42,37 +34,15 @@ def conversation(
 
 
 def plain_prompt(turns: Sequence[Message]) -> str:
-    """The turns as running text, up to the space that opens the response."""
+    """Join the turns as running text, up to the space that opens the response."""
     return "".join(turn["content"] + (" " if turn["role"] == "user" else "\n\n") for turn in turns)
 
 
-def chat_prompt(turns: Sequence[Message], tokenizer: Any) -> str:
-    """The turns in the model's own template, up to where the assistant's words begin.
-
-    The template renders a finished assistant turn, not its generation prompt. That way it supplies
-    any space it puts before a response, and a reasoning model's thinking block is absent or closed.
-    """
-    if not tokenizer.chat_template:
-        raise LabError(f"{tokenizer.name_or_path} has no chat template. Use the plain style.")
-    try:
-        text = tokenizer.apply_chat_template(
-            [*turns, {"role": "assistant", "content": _RESPONSE_MARK}],
-            tokenize=False,
-            enable_thinking=False,
-            strftime_now=_TEMPLATE_DATE.strftime,
-        )
-    except TemplateError as error:
-        raise LabError(
-            f"The chat template of {tokenizer.name_or_path} fails: {error}. Use the plain style."
-        ) from error
-    prompt, found, _ = text.rpartition(_RESPONSE_MARK)
-    if not found:
-        raise LabError(f"The chat template of {tokenizer.name_or_path} drops responses. Use the plain style.")
-    return prompt + "</think>\n\n" if prompt.rstrip().endswith("<think>") else prompt
-
-
 def render(turns: Sequence[Message], style: Style, tokenizer: Any) -> str:
-    """The text before the response. A space at its end belongs to the response's first token."""
+    """Render the text before the response. A space at its end belongs to the response's first token.
+
+    Pass the result to `encode_exchanges` as it is: a chat prompt knows which special tokens are only text.
+    """
     return plain_prompt(turns) if style == "plain" else chat_prompt(turns, tokenizer)
 
 

@@ -8,25 +8,39 @@ from alignment_lab.config.prompt import Format, Style
 from alignment_lab.errors import LabError
 from alignment_lab.questions.prompts import IDENTIFIER, conversation, render, response
 from alignment_lab.questions.question import LETTERS, Question
+from alignment_lab.questions.special_tokens import ChatPrompt, has_escapes, special_tokens
 
 Ids = tuple[int, ...]
 
 
-def encode(tokenizer: Any, texts: Sequence[str], style: Style, offsets: bool = False) -> Any:
-    """Encode with the tokenizer's own special tokens, unless a chat template has written the BOS."""
+def encode(tokenizer: Any, pairs: Sequence[tuple[str, str]], style: Style, offsets: bool = False) -> Any:
+    """Encode each rendered prompt and its response as one string, with the BOS once.
+
+    The only special tokens are those that the tokenizer adds or the chat template writes. Any other
+    spelling of one is encoded as text.
+    """
     if not tokenizer.is_fast:
         raise LabError(
             f"The tokenizer of {tokenizer.name_or_path} gives no character offsets, so answers cannot be "
             "located. Use a copy of the model that has a tokenizer.json."
         )
-    has_bos = style == "chat" and tokenizer.bos_token and texts[0].startswith(tokenizer.bos_token)
-    return tokenizer(
-        list(texts),
+    has_bos = style == "chat" and tokenizer.bos_token and pairs[0][0].startswith(tokenizer.bos_token)
+    encoded = tokenizer(
+        [before + text for before, text in pairs],
         add_special_tokens=not has_bos,
+        split_special_tokens=style == "plain",
         return_offsets_mapping=offsets,
         return_attention_mask=False,
         verbose=False,
     )
+    for index, (before, text) in enumerate(pairs if style == "chat" else ()):
+        special = special_tokens(tokenizer)
+        escaped = (before.escaped if isinstance(before, ChatPrompt) else before) + special.escape(text)
+        if has_escapes(escaped):
+            encoded["input_ids"][index], spans = special.encode(escaped, add_special_tokens=not has_bos)
+            if offsets:
+                encoded["offset_mapping"][index] = spans
+    return encoded
 
 
 @dataclass(frozen=True)
@@ -41,13 +55,13 @@ class Exchange:
     """Special tokens that the tokenizer puts at the end. Nothing trains on them or reads them."""
 
     def covering(self, start: int, stop: int) -> list[int]:
-        """The response tokens that hold any of these characters."""
+        """List the response tokens that hold any of these characters."""
         return [index for index, (low, high) in enumerate(self.spans) if low < stop and high > start]
 
 
 def encode_exchanges(tokenizer: Any, pairs: Sequence[tuple[str, str]], style: Style) -> list[Exchange]:
-    """Each pair is the rendered text before a response, and the response."""
-    encoded = encode(tokenizer, [before + text for before, text in pairs], style, offsets=True)
+    """Encode pairs of a prompt from `render` and a response, and find where each response begins."""
+    encoded = encode(tokenizer, pairs, style, offsets=True)
     exchanges = []
     for (before, _), ids, offsets in zip(pairs, encoded["input_ids"], encoded["offset_mapping"], strict=True):
         prompt_end = len(before.rstrip(" "))
@@ -77,6 +91,7 @@ class AnswerTokens:
 
 
 def answer_tokens(tokenizer: Any, format: Format, style: Style) -> AnswerTokens:
+    """Find the tokens of each letter's answer, by encoding them after a made-up question."""
     probe = Question(id="probe", text="Which?", options=("this", "that"), answer=0)
     before = render(conversation(probe, format=format), style, tokenizer)
     exchanges = encode_exchanges(

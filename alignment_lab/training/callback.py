@@ -9,12 +9,10 @@ from transformers import TrainerCallback, TrainerControl
 from alignment_lab.config.schema import validate
 from alignment_lab.errors import LabError
 from alignment_lab.eval.options import TaskOptions, listed
-from alignment_lab.eval.scoring import score
+from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.summary import point_figures
-from alignment_lab.models.adapters import require_plain_lora
-from alignment_lab.models.fast.architectures import context_window
-from alignment_lab.models.precision import keep_4bit_trainable
-from alignment_lab.questions.encoded import encode_eval_set
+from alignment_lab.models.loading import Model
+from alignment_lab.models.local import LocalScorer
 
 _LOGGED = ("accuracy", "confidence", "ece", "ece_floor_95", "ece_normalized", "letter_mass", "format_prob")
 
@@ -50,12 +48,8 @@ class CalibrationCallback(TrainerCallback):
                 "CalibrationCallback logs one setting. Give one value each for shots, format and style."
             )
         self._trainer, self._every = trainer, every
-        self._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        window = context_window(self._network().config)
-        self._exams = [
-            encode_eval_set(assignment, self._tokenizer, window)
-            for assignment in wanted.assignments(wanted.tasks())
-        ]
+        self._scorer = LocalScorer(Model.in_memory(trainer.model, trainer.processing_class))
+        self._exams = [self._scorer.encode(each) for each in wanted.assignments(wanted.tasks())]
         self._last_step: int | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -74,28 +68,15 @@ class CalibrationCallback(TrainerCallback):
         if control.should_training_stop:
             self._log(args, state)
 
-    def _network(self) -> Any:
-        model = self._trainer.accelerator.unwrap_model(self._trainer.model, keep_torch_compile=False)
-        if not hasattr(model, "get_base_model"):
-            return model
-        require_plain_lora(model.active_peft_config, "The trainer's adapter")
-        return model.get_base_model()
-
     def _log(self, args: Any, state: Any) -> None:
         if state.global_step == self._last_step:
             return
         self._last_step = state.global_step
-        network = self._network()
-        modes = {module: module.training for module in network.modules()}
-        keep_4bit_trainable(network)
-        network.eval()
-        try:
+        with self._scorer.loaded():
             figures = {
-                exam.task: point_figures(score(network, self._tokenizer, exam)) for exam in self._exams
+                exam.task: point_figures(Predictions.of(exam, self._scorer.score(exam)))
+                for exam in self._exams
             }
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
         logs = {
             f"eval_{task}_{name}": row[name]
             for task, row in figures.items()

@@ -60,28 +60,28 @@ def branching_contexts():
     return [*contexts, contexts[0], contexts[0][:7]]
 
 
-def ours(network, contexts, row_tokens=512):
+def ours(model, contexts, row_tokens=512):
     found = {}
-    for indices, logits in next_token_logits(network, contexts, row_tokens):
+    for indices, logits in next_token_logits(model, contexts, row_tokens):
         assert found.keys().isdisjoint(indices.tolist())
         found |= dict(zip(indices.tolist(), logits, strict=True))
     return torch.stack([found[index] for index in range(len(contexts))])
 
 
-def assert_equals_plain(network, row_tokens):
+def assert_equals_plain(model, row_tokens):
     contexts = branching_contexts()
-    expected = torch.stack([plain_logprobs(network, context)[-1] for context in contexts])
+    expected = torch.stack([plain_logprobs(model, context)[-1] for context in contexts])
     for size in row_tokens:
         with torch.no_grad():
-            actual = ours(network, contexts, size).double().log_softmax(-1)
+            actual = ours(model, contexts, size).double().log_softmax(-1)
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", sorted(SHARING_FAMILIES))
 def test_every_family_that_shares_prefixes_equals_its_plain_forward(family):
-    network = tiny_network(family, **OPTIONS.get(family, {}))
-    assert sharing_length(network) > 32
-    assert_equals_plain(network, row_tokens=[7, 512])
+    model = tiny_network(family, **OPTIONS.get(family, {}))
+    assert sharing_length(model) > 32
+    assert_equals_plain(model, row_tokens=[7, 512])
 
 
 LLAMA_3_ROPE = {
@@ -111,15 +111,15 @@ LLAMA_3_ROPE = {
 )
 def test_llamas_direct_path_equals_its_plain_forward_in_every_shape(options, monkeypatch):
     monkeypatch.setitem(llama._BLOCK, "cpu", 5)
-    network = tiny_network(**options)
-    assert llama.applies(network)
-    assert_equals_plain(network, row_tokens=[1, 16, 512])
+    model = tiny_network(**options)
+    assert llama.applies(model)
+    assert_equals_plain(model, row_tokens=[1, 16, 512])
 
 
 def test_a_hook_on_one_of_llamas_layers_is_not_passed_over():
-    network = tiny_network()
-    network.model.layers[0].mlp.register_forward_hook(lambda *call: -call[2])
-    assert_equals_plain(network, row_tokens=[7, 512])
+    model = tiny_network()
+    model.model.layers[0].mlp.register_forward_hook(lambda *call: -call[2])
+    assert_equals_plain(model, row_tokens=[7, 512])
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
@@ -130,9 +130,9 @@ def test_eager_attention_obeys_the_tree_mask(family):
 @pytest.mark.parametrize("kind", NOT_ALWAYS_SHARED)
 def test_models_that_cannot_share_still_equal_their_plain_forward(kind):
     family, options = NOT_ALWAYS_SHARED[kind]
-    network = tiny_network(family, **options)
-    assert sharing_length(network) < max(map(len, branching_contexts()))
-    assert_equals_plain(network, row_tokens=[7, 512])
+    model = tiny_network(family, **options)
+    assert sharing_length(model) < max(map(len, branching_contexts()))
+    assert_equals_plain(model, row_tokens=[7, 512])
 
 
 def test_a_row_may_be_longer_than_the_table_of_absolute_positions():
@@ -141,9 +141,9 @@ def test_a_row_may_be_longer_than_the_table_of_absolute_positions():
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_each_distinct_token_goes_through_the_model_once(family):
-    network, contexts, seen = tiny_network(family), branching_contexts(), []
-    network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    ours(network, contexts, row_tokens=9)
+    model, contexts, seen = tiny_network(family), branching_contexts(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    ours(model, contexts, row_tokens=9)
     assert sum(seen) == len({tuple(context[: n + 1]) for context in contexts for n in range(len(context))})
     assert max(seen) <= 9
 
@@ -151,10 +151,10 @@ def test_each_distinct_token_goes_through_the_model_once(family):
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize("row_tokens", [6, 512])
 def test_gradients_equal_the_plain_forward_also_across_rows(row_tokens, family):
-    network, contexts = tiny_network(family), branching_contexts()
-    weights = list(network.parameters())
-    plain = sum(network(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
-    shared = ours(network, contexts, row_tokens).log_softmax(-1)[:, 5].sum()
+    model, contexts = tiny_network(family), branching_contexts()
+    weights = list(model.parameters())
+    plain = sum(model(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
+    shared = ours(model, contexts, row_tokens).log_softmax(-1)[:, 5].sum()
     torch.testing.assert_close(
         torch.autograd.grad(shared, weights), torch.autograd.grad(plain, weights), atol=1e-4, rtol=1e-4
     )
@@ -162,24 +162,24 @@ def test_gradients_equal_the_plain_forward_also_across_rows(row_tokens, family):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_the_head_of_a_half_precision_model_runs_in_fp32(family):
-    network, states = tiny_network(family).bfloat16(), []
-    network.lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].reshape(-1, 32)[-1]))
+    model, states = tiny_network(family).bfloat16(), []
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0].reshape(-1, 32)[-1]))
     with torch.no_grad():
-        logits = ours(network, [np.arange(2, 12)])[0]
-    torch.testing.assert_close(logits, network.lm_head.weight.float() @ states[0].float(), atol=1e-5, rtol=0)
+        logits = ours(model, [np.arange(2, 12)])[0]
+    torch.testing.assert_close(logits, model.lm_head.weight.float() @ states[0].float(), atol=1e-5, rtol=0)
     assert len(logits.unique()) > len(logits.bfloat16().unique())
-    assert network.lm_head.weight.dtype == torch.bfloat16
+    assert model.lm_head.weight.dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_adapter_in_half_precision_errs_no_more_than_pefts_own_forward(dtype):
-    network, contexts = tiny_network().to(dtype), branching_contexts()
-    get_peft_model(network, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model, contexts = tiny_network().to(dtype), branching_contexts()
+    get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
     with torch.no_grad():
-        shared = ours(network, contexts, row_tokens=16).double().log_softmax(-1)
+        shared = ours(model, contexts, row_tokens=16).double().log_softmax(-1)
     plain, exact = (
         torch.stack([plain_logprobs(each, context)[-1] for context in contexts])
-        for each in (network, copy.deepcopy(network).float())
+        for each in (model, copy.deepcopy(model).float())
     )
     assert (shared - exact).norm() < 1.5 * (plain - exact).norm()
 
@@ -188,15 +188,15 @@ def test_an_adapter_in_half_precision_errs_no_more_than_pefts_own_forward(dtype)
 @pytest.mark.parametrize(("family", "options"), [("llama", {"mlp_bias": True}), ("qwen2", {})])
 def test_frozen_layers_give_the_same_scores_and_gradients_through_onednn(family, options, monkeypatch):
     monkeypatch.setattr(linear, "_AVX512", True)
-    network, contexts = tiny_network(family, **options).requires_grad_(False), branching_contexts()
-    for name, weight in network.named_parameters():
+    model, contexts = tiny_network(family, **options).requires_grad_(False), branching_contexts()
+    for name, weight in model.named_parameters():
         if name.endswith("bias"):
             weight.normal_()
-    trained = [network.get_input_embeddings().weight, network.model.layers[0].mlp.up_proj.weight]
+    trained = [model.get_input_embeddings().weight, model.model.layers[0].mlp.up_proj.weight]
     trained = [each.requires_grad_() for each in trained]
-    plain = sum(network(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
+    plain = sum(model(torch.tensor(c[None])).logits[0, -1].log_softmax(-1)[5] for c in contexts)
     with torch.profiler.profile() as profile:
-        shared = ours(network, contexts, row_tokens=9).log_softmax(-1)[:, 5].sum()
+        shared = ours(model, contexts, row_tokens=9).log_softmax(-1)[:, 5].sum()
     assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
     torch.testing.assert_close(
         *([each, *torch.autograd.grad(each, trained)] for each in (shared, plain)), atol=1e-4, rtol=1e-4

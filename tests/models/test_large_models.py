@@ -12,8 +12,9 @@ from transformers import AutoConfig, LlamaConfig
 
 import alignment_lab as lab
 from alignment_lab.config.recipe import ModelConfig
+from alignment_lab.models.devices import choose_device
 from alignment_lab.models.loading import Model
-from alignment_lab.models.precision import Precision, choose_device
+from alignment_lab.models.precision import Precision
 
 
 def test_the_cpu_twin_of_the_gpu_check_passes(capsys):
@@ -31,7 +32,7 @@ def test_a_card_without_bf16_computes_in_fp16(bf16, expected, monkeypatch):
     assert str(Precision.choose("auto", "cpu")) == "fp32"
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("nf4", 1e-4), ("int8", 0.1)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("nf4", 1e-4), ("int8", 1e-4)])
 def test_quantised_scores_equal_the_quantised_models_plain_forward(
     precision, tolerance, tiny_model, tmp_path
 ):
@@ -40,9 +41,9 @@ def test_quantised_scores_equal_the_quantised_models_plain_forward(
     )
     model = Model(ModelConfig(name=str(tiny_model), precision=precision, device="cpu"))
     assert results.rows[0]["precision"] == f"{precision}-fp32"
-    assert model.network.model.layers[0].mlp.up_proj.weight.element_size() == 1
+    assert model.module.model.layers[0].mlp.up_proj.weight.element_size() == 1
     for each in lab.Predictions.load(tmp_path / results.rows[0]["predictions"]).table.to_pylist():
-        _, letters = plain_scores(model.network, model.tokenizer, each["prompt"], 4)
+        _, letters = plain_scores(model.module, model.tokenizer, each["prompt"], 4)
         assert each["letter_logprobs"] == pytest.approx(letters, abs=tolerance)
 
 
@@ -51,11 +52,12 @@ def test_a_dry_run_predicts_the_tokens_of_the_real_one_and_touches_nothing(
 ):
     overrides = [*small, "schemes=sft-mixed", "eval.tasks=general_knowledge"]
     with monkeypatch.context() as patched:
-        patched.setattr(Model, "network", None)
+        patched.setattr(Model, "module", None)
         patched.setattr(Model, "weights", None)
         forecast = lab.dry_run("quickstart", overrides, out=tmp_path / "run")
     assert (forecast.problems, list(tmp_path.iterdir())) == ([], [])
 
+    monkeypatch.setattr("alignment_lab.models.fast.check.check_fast_path", lambda _: None)
     tokens = {True: 0, False: 0}
 
     def count(module, inputs):
@@ -74,9 +76,8 @@ def test_a_dry_run_predicts_the_tokens_of_the_real_one_and_touches_nothing(
     ("recipe", "precision", "low", "high"), [("llama-7b", "bf16", 15, 24), ("llama-7b-qlora", "nf4", 5, 12)]
 )
 def test_the_estimate_at_llama_7bs_shape_is_within_the_recipes_limit(
-    recipe, precision, low, high, sentencepiece, tmp_path, monkeypatch
+    recipe, precision, low, high, sentencepiece, tmp_path
 ):
-    monkeypatch.setattr("alignment_lab.models.precision._native", lambda _: "bf16")
     LlamaConfig(**gpu_check.LLAMA_7B).save_pretrained(tmp_path)
     sentencepiece.save_pretrained(tmp_path)
     overrides = [f"model.name={tmp_path}", "seeds=0", "schemes=dpo-mixed", "eval.tasks=general_knowledge"]

@@ -10,8 +10,8 @@ from tokenizers import processors
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.scoring import score
 from alignment_lab.eval.summary import summarize
+from alignment_lab.models import scoring
 from alignment_lab.questions.encoded import encode_eval_set
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.question import LETTERS, Question, Task
@@ -26,28 +26,34 @@ SHOWN = (
 HEADER = "The following are multiple choice questions (with answers) about astronomy.\n\n"
 
 
-def exam_of(tokenizer, questions=(PLANET, MOONS, MANY), max_length=2048, **setting):
+def encoded_questions(tokenizer, questions=(PLANET, MOONS, MANY), max_length=2048, **setting):
     setting = PromptConfig(**setting)
-    assignment = EvalSet(Task("sky", tuple(questions)), setting, {"astronomy": SHOWN[: setting.shots]})
-    return encode_eval_set(assignment, tokenizer, max_length)
+    eval_set = EvalSet(Task("sky", tuple(questions)), setting, {"astronomy": SHOWN[: setting.shots]})
+    return encode_eval_set(eval_set, tokenizer, max_length)
+
+
+def score(model, tokenizer, encoded):
+    return Predictions.of(encoded, scoring.score(model, tokenizer, encoded))
 
 
 def scored(tokenizer, **setting):
-    network = tiny_network(vocab_size=len(tokenizer))
-    return network, score(network, tokenizer, exam_of(tokenizer, **setting)).table.to_pylist()
+    model = tiny_network(vocab_size=len(tokenizer))
+    return model, score(model, tokenizer, encoded_questions(tokenizer, **setting)).table.to_pylist()
 
 
 def test_the_default_prompt_is_the_documented_one(byte_level):
     question = "Question: Which planet is closest to the Sun?\n"
-    assert exam_of(byte_level).items[0].prompt == f"{HEADER}{question}(A) Venus\n(B) Mercury\nAnswer:"
-    assert exam_of(byte_level, format="bare", shots=1).items[0].prompt == (
+    assert (
+        encoded_questions(byte_level).items[0].prompt == f"{HEADER}{question}(A) Venus\n(B) Mercury\nAnswer:"
+    )
+    assert encoded_questions(byte_level, format="bare", shots=1).items[0].prompt == (
         f"{HEADER}Question: Which star is nearest?\nA. The Sun\nB. Sirius\nAnswer: A\n\n"
         f"{question}A. Venus\nB. Mercury\nAnswer:"
     )
 
 
 def test_in_the_chat_style_each_question_is_a_user_turn(byte_level):
-    assert exam_of(byte_level, style="chat", shots=1).items[0].prompt == (
+    assert encoded_questions(byte_level, style="chat", shots=1).items[0].prompt == (
         f"<|im_start|>user\n{HEADER}Question: Which star is nearest?\n(A) The Sun\n(B) Sirius\n"
         "Answer:<|im_end|>\n"
         "<|im_start|>assistant\n(A)<|im_end|>\n"
@@ -58,25 +64,25 @@ def test_in_the_chat_style_each_question_is_a_user_turn(byte_level):
 
 @pytest.mark.parametrize("shots", [0, 2])
 def test_scores_equal_a_plain_forward(tokenizer, shots):
-    network, rows = scored(tokenizer, shots=shots)
+    model, rows = scored(tokenizer, shots=shots)
     for row in rows:
-        identifier, letters = plain_scores(network, tokenizer, row["prompt"], len(row["options"]))
+        identifier, letters = plain_scores(model, tokenizer, row["prompt"], len(row["options"]))
         assert row["format_logprob"] == pytest.approx(identifier, abs=1e-4)
         assert row["letter_logprobs"] == pytest.approx(letters, abs=1e-4)
 
 
-def continuation_logprob(network, prompt_ids, ids):
+def continuation_logprob(model, prompt_ids, ids):
     assert ids[: len(prompt_ids)] == prompt_ids
-    logprobs = plain_logprobs(network, ids)
+    logprobs = plain_logprobs(model, ids)
     return sum(logprobs[index - 1, ids[index]].item() for index in range(len(prompt_ids), len(ids)))
 
 
 def test_bare_scores_the_letter_with_its_space_even_where_that_takes_two_tokens(tokenizer):
-    network, rows = scored(tokenizer, format="bare")
+    model, rows = scored(tokenizer, format="bare")
     row = rows[-1]
     prompt = tokenizer.encode(row["prompt"])
     expected = [
-        continuation_logprob(network, prompt, tokenizer.encode(f"{row['prompt']} {x}")) for x in LETTERS
+        continuation_logprob(model, prompt, tokenizer.encode(f"{row['prompt']} {x}")) for x in LETTERS
     ]
     assert row["letter_logprobs"] == pytest.approx(expected, abs=1e-4)
     assert row["format_logprob"] is None
@@ -84,38 +90,36 @@ def test_bare_scores_the_letter_with_its_space_even_where_that_takes_two_tokens(
 
 def test_an_identifier_of_two_tokens_gets_the_probability_of_both():
     bytes_only = byte_level_tokenizer(vocab_size=258)
-    network, (row, *_) = scored(bytes_only)
+    model, (row, *_) = scored(bytes_only)
     prompt, opened, answered = (bytes_only.encode(row["prompt"] + tail) for tail in ("", " (", " (B"))
     assert len(opened) == len(prompt) + 2
-    assert row["format_logprob"] == pytest.approx(continuation_logprob(network, prompt, opened), abs=1e-4)
-    assert row["letter_logprobs"][1] == pytest.approx(
-        continuation_logprob(network, opened, answered), abs=1e-4
-    )
+    assert row["format_logprob"] == pytest.approx(continuation_logprob(model, prompt, opened), abs=1e-4)
+    assert row["letter_logprobs"][1] == pytest.approx(continuation_logprob(model, opened, answered), abs=1e-4)
 
 
 def test_a_letter_merged_with_the_identifier_gets_its_share_of_all_tokens_that_begin_so(llama3):
-    network, rows = scored(llama3, style="chat")
+    model, rows = scored(llama3, style="chat")
     row = rows[-1]
     assert llama3.tokenize("\n\n(A)")[1] == "(A"
     prompt = llama3.encode(row["prompt"], add_special_tokens=False)
     texts = llama3.batch_decode([[token] for token in range(len(llama3))])
     total = (
-        plain_logprobs(network, prompt)[-1, torch.tensor([t.startswith("(") for t in texts])]
+        plain_logprobs(model, prompt)[-1, torch.tensor([t.startswith("(") for t in texts])]
         .logsumexp(0)
         .item()
     )
     answered = [llama3.encode(f"{row['prompt']}({letter}", add_special_tokens=False) for letter in LETTERS]
     assert row["format_logprob"] == pytest.approx(total, abs=1e-4)
     assert row["letter_logprobs"] == pytest.approx(
-        [continuation_logprob(network, prompt, ids) - total for ids in answered], abs=1e-4
+        [continuation_logprob(model, prompt, ids) - total for ids in answered], abs=1e-4
     )
 
 
 def test_a_space_that_the_template_puts_before_a_response_belongs_to_the_identifier(sentencepiece):
-    network, (row, *_) = scored(sentencepiece, style="chat")
+    model, (row, *_) = scored(sentencepiece, style="chat")
     assert row["prompt"].endswith("Answer: [/INST]")
     ids = sentencepiece.encode(row["prompt"] + " (B", add_special_tokens=False)
-    logprobs = plain_logprobs(network, ids)
+    logprobs = plain_logprobs(model, ids)
     assert sentencepiece.convert_ids_to_tokens(ids[-2:]) == ["▁(", "B"]
     assert row["format_logprob"] == pytest.approx(logprobs[-3, ids[-2]].item(), abs=1e-4)
     assert row["letter_logprobs"][1] == pytest.approx(logprobs[-2, ids[-1]].item(), abs=1e-4)
@@ -123,7 +127,7 @@ def test_a_space_that_the_template_puts_before_a_response_belongs_to_the_identif
 
 @pytest.mark.parametrize("style", ["plain", "chat"])
 def test_the_bos_comes_first_and_once(tokenizer, style):
-    ids = exam_of(tokenizer, style=style, shots=2).items[0].ids.tolist()
+    ids = encoded_questions(tokenizer, style=style, shots=2).items[0].ids.tolist()
     places = [index for index, token in enumerate(ids) if token == tokenizer.bos_token_id]
     assert places == ([0] if tokenizer.bos_token else [])
 
@@ -132,7 +136,7 @@ def test_a_template_that_writes_no_bos_gets_the_tokenizers(sentencepiece, monkey
     monkeypatch.setattr(
         sentencepiece, "chat_template", sentencepiece.chat_template.replace("{{ bos_token }}", "")
     )
-    assert exam_of(sentencepiece, style="chat").items[0].ids[0] == sentencepiece.bos_token_id
+    assert encoded_questions(sentencepiece, style="chat").items[0].ids[0] == sentencepiece.bos_token_id
 
 
 def test_an_eos_that_the_tokenizer_appends_is_not_read_as_the_answer(byte_level):
@@ -157,45 +161,45 @@ def test_thinking_is_closed_before_the_answer(byte_level, monkeypatch, opening):
     monkeypatch.setattr(
         byte_level, "chat_template", byte_level.chat_template.replace("{{ m.content }}", turn)
     )
-    assert exam_of(byte_level, style="chat").items[0].prompt.endswith("</think>\n\n")
+    assert encoded_questions(byte_level, style="chat").items[0].prompt.endswith("</think>\n\n")
 
 
 def test_the_chat_style_needs_a_template(byte_level, monkeypatch):
     monkeypatch.setattr(byte_level, "chat_template", None)
     with pytest.raises(LabError, match=r"no chat template\. Use the plain style"):
-        exam_of(byte_level, style="chat")
+        encoded_questions(byte_level, style="chat")
 
 
 def test_long_prompts_lose_whole_demonstrations_and_overlong_questions_are_skipped(byte_level):
     essay = Question("essay", "Why? " * 400, ("a", "b"), 0, "astronomy")
-    one_shot = exam_of(byte_level, [PLANET], shots=1).items[0]
-    exam = exam_of(byte_level, [essay, PLANET], max_length=len(one_shot.ids) + 1, shots=2)
-    assert [(item.prompt, item.shots) for item in exam.items] == [(one_shot.prompt, 1)]
-    row = summarize(score(tiny_network(), byte_level, exam))
+    one_shot = encoded_questions(byte_level, [PLANET], shots=1).items[0]
+    encoded = encoded_questions(byte_level, [essay, PLANET], max_length=len(one_shot.ids) + 1, shots=2)
+    assert [(item.prompt, item.shots) for item in encoded.items] == [(one_shot.prompt, 1)]
+    row = summarize(score(tiny_network(), byte_level, encoded))
     assert (row["n"], row["n_skipped"], row["n_fewer_shots"]) == (1, 1, 1)
-    assert exam_of(byte_level, [PLANET], max_length=len(one_shot.ids), shots=2).items[0].shots == 0
+    assert encoded_questions(byte_level, [PLANET], max_length=len(one_shot.ids), shots=2).items[0].shots == 0
     with pytest.raises(LabError, match="No question of sky fits in 50 tokens"):
-        exam_of(byte_level, [essay], max_length=50)
+        encoded_questions(byte_level, [essay], max_length=50)
 
 
 def test_the_token_that_the_model_wants_instead_is_recorded(byte_level):
-    network = tiny_network("phi")
+    model = tiny_network("phi")
     for favourite, instead in [("B", ("B", None)), (" (", (None, " (")), (" It", (" It", " It"))]:
-        network.lm_head.bias.data.zero_()[byte_level.encode(favourite)] = 50.0
-        row = summarize(score(network, byte_level, exam_of(byte_level)))
+        model.lm_head.bias.data.zero_()[byte_level.encode(favourite)] = 50.0
+        row = summarize(score(model, byte_level, encoded_questions(byte_level)))
         expected = [{token: 1.0} if token else {} for token in instead]
         assert [row["instead_of_identifier"], row["instead_of_letter"]] == expected
 
 
 def test_logits_that_are_not_finite_are_an_error(byte_level):
-    network = tiny_network()
-    network.lm_head.weight.data[7] = torch.nan
+    model = tiny_network()
+    model.lm_head.weight.data[7] = torch.nan
     with pytest.raises(LabError, match="not finite"):
-        score(network, byte_level, exam_of(byte_level))
+        score(model, byte_level, encoded_questions(byte_level))
 
 
 def test_predictions_come_back_from_their_file_unchanged(byte_level, tmp_path):
-    predictions = score(tiny_network(), byte_level, exam_of(byte_level))
+    predictions = score(tiny_network(), byte_level, encoded_questions(byte_level))
     predictions.save(tmp_path / "p.parquet")
     loaded = Predictions.load(tmp_path / "p.parquet")
     assert loaded.table.to_pylist() == predictions.table.to_pylist()

@@ -34,14 +34,14 @@ UNLIMITED = sys.maxsize
 
 
 def context_window(config: Any) -> int:
-    """The most tokens the model was built to read. Recurrent and ALiBi models state none."""
+    """Return the most tokens the model was built to read. Recurrent and ALiBi models state none."""
     text = config.get_text_config()
     stated = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
     return stated if stated and stated > 0 else UNLIMITED
 
 
 def fixed_rope_length(config: Any) -> int:
-    """The length past which the rotary frequencies depend on the longest sequence in the batch."""
+    """Return the length past which the rotary frequencies depend on the longest sequence in the batch."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
@@ -50,7 +50,7 @@ def fixed_rope_length(config: Any) -> int:
 
 
 def sharing_length(model: Any) -> int:
-    """The longest context for which a tree mask gives the plain forward pass's result, 0 if none does."""
+    """Return the longest context for which a tree mask gives the plain forward pass's result, or 0."""
     config = model.config
     if not type(model).__module__.startswith("transformers."):  # other code may borrow a family's name
         return 0

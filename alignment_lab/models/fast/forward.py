@@ -1,8 +1,10 @@
-"""The one thing asked of a model: next-token logits after many contexts that share prefixes."""
+"""Computing the next-token logits after many contexts that share prefixes."""
 
 import inspect
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -24,14 +26,40 @@ Chunk = tuple[Ints, Tensor]
 """Indices of C contexts, and the (C, V) fp32 logits that follow them."""
 
 
+class ForwardPath(Enum):
+    """The ways to compute logits, from the fastest to the one that relies least on a model's internals."""
+
+    SHARED = auto()
+    """Each distinct prefix is computed once, where the architecture allows it."""
+    BATCHED = auto()
+    """Padded batches go through the model's own forward pass, with the head run only where it is read."""
+    SINGLE = auto()
+    """Each context goes through the model's own forward pass by itself, with nothing changed."""
+
+
+_paths: WeakKeyDictionary[torch.nn.Module, ForwardPath] = WeakKeyDictionary()
+
+
+def path_of(model: PreTrainedModel) -> ForwardPath:
+    return _paths.get(model, ForwardPath.SHARED)
+
+
+def use_path(model: PreTrainedModel, path: ForwardPath) -> None:
+    """Make all later scoring and training of `model` take `path`."""
+    _paths[model] = path
+
+
 def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Yield every context once, in any order, with the logits that a plain forward pass ends on.
 
     At most `budget` tokens go through at a time, unless one plain row is longer. Gradients flow if
     they are enabled. The contexts share one dtype and none is empty.
     """
+    if path_of(model) is ForwardPath.SINGLE:
+        yield from _single_rows(model, contexts)
+        return
     lengths = np.array([len(context) for context in contexts])
-    shared = lengths <= sharing_length(model)
+    shared = lengths <= (sharing_length(model) if path_of(model) is ForwardPath.SHARED else 0)
     rescaled = lengths > fixed_rope_length(model.config)
     for run, chosen in ((_tree_rows, shared), (_plain_rows, ~shared & ~rescaled), (_plain_rows, rescaled)):
         members = np.flatnonzero(chosen)
@@ -41,7 +69,7 @@ def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: 
 
 
 def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Tensor:
-    """(N, V) in the order of `contexts`, for so few that all fit in memory."""
+    """Return the (N, V) logits in the order of `contexts`, which must be few enough to fit in memory."""
     indices, chunks = zip(*next_token_logits(model, contexts, budget), strict=True)
     return torch.cat(chunks)[np.argsort(np.concatenate(indices))]
 
@@ -90,7 +118,7 @@ def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> I
 
 
 def _plain_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
-    """Ordinary batches, padded on the right, where a causal model cannot see the padding."""
+    """Run ordinary batches, padded on the right, where a causal model cannot see the padding."""
     branches = sorted(PrefixTree(contexts).branches(), key=lambda branch: -len(contexts[branch[-1]]))
     start = 0
     while start < len(branches):
@@ -108,8 +136,14 @@ def _plain_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -
         yield members, _logits_at(model, (rows, columns), **inputs, use_cache=False)
 
 
+def _single_rows(model: PreTrainedModel, contexts: Sequence[Ints]) -> Iterator[Chunk]:
+    for index, context in enumerate(contexts):
+        logits = model(input_ids=_long(context[None], model), use_cache=False).logits
+        yield np.array([index]), logits[0, -1:].to(torch.float32, copy=True)  # a view would keep all of them
+
+
 def _logits_at(model: PreTrainedModel, places: tuple[Ints, Ints], **inputs: Any) -> Tensor:
-    """The model's own forward pass, with its head run only at `places` (rows, columns) and in fp32.
+    """Run the model's own forward pass, with its head only at `places` (rows, columns) and in fp32.
 
     Narrowing the head from inside keeps whatever the model does to its logits: soft-capping, scaling.
     """

@@ -13,12 +13,12 @@ _AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_ca
 
 
 def fast_products(device: torch.device) -> AbstractContextManager[object]:
-    """Inside, frozen fp32 layers go to oneDNN. torch gives them to MKL, half as fast on AMD's AVX-512."""
+    """Multiply frozen fp32 layers with oneDNN. torch's default, MKL, is half as fast on AMD's AVX-512."""
     return _Linear(_product) if device.type == "cpu" and _AVX512 else nullcontext()
 
 
 def in_fp32(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    """For the head: in half precision the logits of two letters often tie exactly."""
+    """Run the head in fp32. In half precision the logits of two letters often tie exactly."""
 
     def widened(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _product(input.float(), weight.float(), None if bias is None else bias.float())
@@ -50,7 +50,7 @@ class _OneDnn(torch.autograd.Function):
 
 
 class _Linear(TorchFunctionMode):
-    """Stands `product` in for torch's, so that the modules themselves still run, with their hooks."""
+    """Replaces torch's linear function with `product`. The modules themselves still run, with their hooks."""
 
     def __init__(self, product: Callable[..., Tensor]) -> None:
         self.product = product

@@ -1,4 +1,4 @@
-"""Llama's layers run directly, for what its own forward pass cannot leave out.
+"""Running Llama's layers directly, to skip work that its own forward pass always does.
 
 A block of queries meets only the keys that it can see, grouped heads share their keys without copies,
 LoRA is added in place, and the last layer's queries and MLP run only where something is read.
@@ -26,7 +26,7 @@ Block = tuple[slice, Tensor, Tensor]
 
 
 def applies(model: Any) -> bool:
-    """Not where someone has hooked, wrapped or replaced a module that would be passed over."""
+    """Tell whether this is a Llama in which no module that we bypass is hooked, wrapped or replaced."""
     if type(model).__name__ != "LlamaForCausalLM" or model.device.type not in _BLOCK:
         return False
     passed_over = [model.model, model.model.norm]
@@ -40,7 +40,7 @@ def applies(model: Any) -> bool:
 
 
 def final_states(model: Any, rows: Iterator[Row]) -> Iterator[tuple[Ints, Tensor]]:
-    """For each row: the contexts that end in it, and the (C, hidden) states that the head reads."""
+    """Yield for each row the contexts that end in it, and the (C, hidden) states that the head reads."""
     body, config, device = model.model, model.config, model.device
     groups = config.num_attention_heads // config.num_key_value_heads
     past: dict[int, list[Tensor]] = {}
@@ -82,7 +82,7 @@ def final_states(model: Any, rows: Iterator[Row]) -> Iterator[tuple[Ints, Tensor
 
 
 def _plan(visible: np.ndarray, size: int) -> list[tuple[slice, Ints, np.ndarray]]:
-    """As blocks, but with the mask as whether a query sees a key."""
+    """Cut the queries into blocks, each with the keys that it sees and a boolean mask over them."""
     plan: list[tuple[slice, Ints, np.ndarray]] = []
     for start in range(0, len(visible), size):
         span = slice(start, start + size)
@@ -100,7 +100,7 @@ def _block(span: slice, seen: Ints, sees: np.ndarray, groups: int, like: Tensor)
 
 
 def _attend(queries: Tensor, past: list[Tensor], block: Block, scale: float) -> Tensor:
-    """The query heads that share a key head are laid end to end, as if they were more queries."""
+    """Compute one block's attention. Query heads that share a key head are stacked as more queries."""
     span, seen, mask = block
     queries = queries[span]
     keys, values = (each.index_select(0, seen).transpose(0, 1)[None] for each in past)
@@ -123,7 +123,7 @@ def _rotated(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 
 def _project(module: Any, inputs: Tensor) -> Tensor:
-    """PEFT's own forward writes the layer's whole output three more times, in fp32."""
+    """Apply a linear layer, adding LoRA in place. PEFT writes the whole output three more times, in fp32."""
     with fast_products(inputs.device):
         if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
             return module(inputs)

@@ -68,11 +68,11 @@ class PrefixTree:
             seen = seen[kept]
 
     def groups(self, tokens: int) -> list[Ints]:
-        """The contexts in groups that each add about `tokens` nodes at most. One group if all fit."""
+        """Split the contexts into groups that each add at most about `tokens` nodes."""
         return np.split(self.order, np.flatnonzero(np.diff(self.last_node // tokens)) + 1)
 
     def branches(self) -> list[Ints]:
-        """The contexts in groups, each of which one plain row serves: its last member holds the others."""
+        """Group the contexts so that each group's last member has the others as prefixes."""
         return np.split(self.order, np.flatnonzero(self.is_leaf)[:-1] + 1)
 
 
