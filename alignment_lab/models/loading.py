@@ -136,10 +136,7 @@ class Model:
             return
         saved = SavedAdapter(adapter)
         try:
-            with saved.attached(self.module) as adapted:
-                module = _scored_part(adapted)
-                self.budget.fit(lambda: check_once(module))
-                yield module
+            yield from self._with_adapter(saved)
         finally:
             if saved.changes_base:
                 self.release()
@@ -165,6 +162,13 @@ class Model:
     def _checkpoint_digest(self) -> str:
         with explained(self.name):
             return digests.sample_digest(digests.tensors_in(checkpoint_files(self._source, self.commit)))
+
+    def _with_adapter(self, saved: SavedAdapter) -> Iterator[PreTrainedModel]:
+        """Yield the adapted module. This frame's references to it end before `release` collects garbage."""
+        with saved.attached(self.module) as adapted:
+            module = _scored_part(adapted)
+            self.budget.fit(lambda: check_once(module))
+            yield module
 
     def _require_decoder(self) -> None:
         if self.config.is_encoder_decoder:

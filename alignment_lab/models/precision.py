@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from alignment_lab.errors import LabError
 
@@ -79,7 +80,7 @@ def declared_quantization(config: PreTrainedConfig) -> dict[str, Any]:
     declared = getattr(config, "quantization_config", None) or getattr(
         config.get_text_config(), "quantization_config", None
     )
-    return dict(declared or {})
+    return declared.to_dict() if isinstance(declared, QuantizationConfigMixin) else declared or {}
 
 
 def stored_quantization(config: PreTrainedConfig) -> str | None:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from peft.utils import load_peft_weights, set_peft_model_state_dict
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from alignment_lab.errors import LabError
@@ -86,10 +85,13 @@ class SavedAdapter:
         missing = [
             name for name, weight in weights.items() if ".default" in name and id(weight) not in loaded
         ]
+        # With its embeddings PEFT saves a second copy of some adapter weights, under their inner names.
+        inner_names = {name.replace(".default", "") for name in weights}
+        unused = [name for name in report.unexpected_keys if name not in inner_names]
         faults = [
             f"{len(names)} {fault}, such as {names[0]}"
             for names, fault in (
-                (report.unexpected_keys, "of its weights have no place in the model"),
+                (unused, "of its weights have no place in the model"),
                 (missing, "weights that its adapter_config.json calls for are missing"),
             )
             if names
@@ -112,28 +114,36 @@ class SavedAdapter:
             )
 
     def _resize_vocabulary(self, model: PreTrainedModel) -> None:
-        """Give the model as many tokens as the saved embeddings have, if tokens were added for training."""
+        """Resize the model's vocabulary as it was for training, provided that every new row was saved."""
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-        saved = [self._saved_matrix(model, layer) for layer in (embeddings, head)]
-        sizes = {len(matrix) for matrix in saved if matrix is not None} - {len(embeddings.weight)}
-        if not sizes:
+        rows = [self._saved_rows(model, layer) for layer in (embeddings, head)]
+        present = len(embeddings.weight)
+        sizes = [
+            len(each) if isinstance(each, range) else max(*each, present - 1) + 1 for each in rows if each
+        ]
+        if not sizes or (size := max(sizes)) == present:
             return
-        size, tied = sizes.pop(), head.weight is embeddings.weight
-        unsaved = [matrix is None for matrix in saved]
-        if size > len(embeddings.weight) and (unsaved[0] or (unsaved[1] and not tied)):
+        complete = [set(range(present, size)) <= set(each) for each in rows]
+        if not (any(complete) if head.weight is embeddings.weight else all(complete)):
             raise LabError(
-                f"{self.folder} cannot be reproduced: it was trained with {size:,} tokens, but holds only "
-                "one of the embeddings and the head, and the other's new rows were random. Save it again with "
-                "save_embedding_layers=True."
+                f"{self.folder} cannot be reproduced: it was trained with {size:,} tokens where the model "
+                f"has {present:,}, and not all new rows of the embeddings and the head were saved. Save it "
+                "again with save_embedding_layers=True."
             )
         model.resize_token_embeddings(size, mean_resizing=False)
 
-    def _saved_matrix(self, model: PreTrainedModel, layer: object) -> Tensor | None:
-        """Find the whole weight matrix of `layer`, under whichever of PEFT's wrappers it was saved."""
-        name = next((name for name, module in model.named_modules() if module is layer), "")
-        wrappers = r"(\.(token_adapter|base_layer|original_module))*"
-        pattern = re.compile(rf"\.{name.rpartition('.')[2]}{wrappers}\.weight$")
-        return next((tensor for key, tensor in self._weights.items() if pattern.search(key)), None)
+    def _saved_rows(self, model: PreTrainedModel, layer: object) -> range | list[int]:
+        """List the rows of the embeddings or the head that were saved: a range if the whole matrix was."""
+        path = next((path for path, module in model.named_modules() if module is layer), "")
+        name = path.rpartition(".")[2]
+        whole = re.compile(rf"\.{name}(\.(token_adapter|base_layer|original_module))*\.weight$")
+        for key, tensor in self._weights.items():
+            if whole.search(key):
+                return range(len(tensor))
+        tokens = self.config.trainable_token_indices or {}
+        if isinstance(tokens, dict):
+            return next((rows for target, rows in tokens.items() if target.endswith(name)), [])
+        return tokens if layer is model.get_input_embeddings() else []
 
     @contextmanager
     def _misfits_explained(self) -> Iterator[None]:

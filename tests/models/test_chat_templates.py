@@ -2,7 +2,7 @@
 
 import copy
 import re
-from datetime import datetime
+from datetime import datetime, timedelta
 from importlib.resources import files
 
 import pytest
@@ -23,7 +23,7 @@ TEMPLATES = {
 TURNS = conversation(
     Question("q", "Which is a star?", ("Sun", "Io"), 0), [Question("d", "2?", ("1", "2"), 1)]
 )
-# What stands between a family's generation prompt and its answer, read from the templates. Others have nothing.
+# What stands between a family's generation prompt and its answer, read from the templates.
 BEFORE_ANSWER = {
     r"deepseek_r1_distill|deepseekv3|lfm2_2_5_v[35]|olmo3_think(_v\d)?": "</think>\n\n",
     r"glm5_3.*": "</think>",
@@ -64,6 +64,9 @@ def test_each_of_trls_templates_is_read_after_its_own_generation_prompt(name, wi
     )
     for format in ("%d %b %Y", "%d %B %Y", "%Y-%m-%d"):
         own = own.replace(datetime.now().strftime(format), datetime(2025, 1, 1).strftime(format))
+    own = own.replace(
+        f"{datetime.now() - timedelta(days=1):%Y-%m-%d}", "2024-12-31"
+    )  # Mistral adds yesterday
     between = next((text for names, text in BEFORE_ANSWER.items() if re.fullmatch(names, family)), "")
     assert "Which is a star?" in own
     assert render(TURNS, "chat", with_bos) == own + between
@@ -105,6 +108,7 @@ def special_ids(tokenizer, ids):
 
 
 @pytest.mark.parametrize("style", ["plain", "chat"])
+@pytest.mark.slow
 def test_spellings_stay_text_in_scoring_and_training_alike(tokenizer, style):
     spelled = "".join(token.content for token in tokenizer.added_tokens_decoder.values())
     innocent, tricky = (Question(text, f"Is {text} a token?", (text, "no"), 0) for text in ("it", spelled))
@@ -122,6 +126,7 @@ def test_spellings_stay_text_in_scoring_and_training_alike(tokenizer, style):
     assert (short.response, short.spans) == (usual.response, usual.spans)
 
 
+@pytest.mark.slow
 def test_a_spelling_in_a_chat_gets_the_tokens_of_running_text(sentencepiece):
     question = Question("q", "Is <s>old</s> struck out?", ("yes", "no"), 0)
     (item,) = encode_eval_set(eval_set([question], style="chat"), sentencepiece, 4096).items
@@ -132,6 +137,7 @@ def test_a_spelling_in_a_chat_gets_the_tokens_of_running_text(sentencepiece):
 
 
 @pytest.mark.parametrize("style", ["plain", "chat"])
+@pytest.mark.slow
 def test_other_prompts_get_the_tokenizers_usual_ids(tokenizer, style):
     item = encode_eval_set(eval_set(style=style), tokenizer, 4096).items[0]
     assert item.ids.tolist() == tokenizer.encode(item.prompt, add_special_tokens=style == "plain")

@@ -135,6 +135,7 @@ def test_int8_gives_the_scores_and_gradients_of_its_rounded_weights(tiny_model, 
     ("family", "options"),
     [("llama", {"tie_word_embeddings": True}), ("gpt2", {}), ("mixtral", {"num_local_experts": 2})],
 )
+@pytest.mark.slow
 def test_every_copy_of_the_weights_has_one_digest_and_a_fine_tune_another(
     family, options, byte_level, tmp_path
 ):
@@ -182,6 +183,7 @@ def test_an_adapter_in_memory_changes_the_weights_but_not_the_bases_digest(tiny_
     assert adapted.tensors == on_cpu(tiny_model).tensors
 
 
+@pytest.mark.slow
 def test_a_tokenizers_digest_survives_saving_and_use(tokenizer, tmp_path):
     module = tiny_network(vocab_size=len(tokenizer), hidden_size=8)
     module.config.save_pretrained(tmp_path)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from alignment_lab.errors import LabError
 from alignment_lab.models.local import LocalScorer
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice on the unusual options
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]  # PEFT advises on options
 
 BASES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -128,6 +129,32 @@ def test_an_adapter_brings_its_added_tokens(base, options, bases, byte_level, tm
         letters(model)
 
 
+def test_added_tokens_need_only_their_own_rows_saved(bases, byte_level, tmp_path):
+    tokenizer = copy.deepcopy(byte_level)
+    tokenizer.add_tokens(["star"])
+
+    def saved(base):
+        module = load(bases[base])
+        module.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        adapted = trained(module, trainable_token_indices=[600])
+        adapted.save_pretrained(tmp_path / base, save_embedding_layers=False)
+        tokenizer.save_pretrained(tmp_path / base)
+        return adapted, on_cpu(bases[base], tmp_path / base)
+
+    adapted, model = saved("tied")
+    assert letters(model, tmp_path / "tied") == pytest.approx(plain_letters(adapted, tokenizer), abs=1e-4)
+    with pytest.raises(LabError, match="not all new rows"):  # the untied head's new row was random
+        letters(saved("llama")[1], tmp_path / "llama")
+
+
+def test_a_changed_base_is_freed_before_it_loads_again(tiny_model, tmp_path):
+    trained(load(tiny_model), modules_to_save=["lm_head"]).save_pretrained(tmp_path)
+    model = on_cpu(tiny_model)
+    changed = weakref.ref(model.module)
+    letters(model, tmp_path)
+    assert changed() is None
+
+
 @pytest.mark.parametrize("whole_tokenizer", [True, False])
 def test_an_adapter_brings_its_chat_template(whole_tokenizer, tiny_model, byte_level, tmp_path):
     trained(load(tiny_model)).save_pretrained(tmp_path)
@@ -151,7 +178,6 @@ def test_an_adapter_of_a_compiled_model(tiny_model, byte_level, tmp_path):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trained_on", [AutoModelForImageTextToText, AutoModelForCausalLM])
 def test_an_adapter_gets_the_class_that_it_was_trained_on(trained_on, byte_level, tmp_path):
     rope = {

@@ -63,6 +63,7 @@ def test_in_the_chat_style_each_question_is_a_user_turn(byte_level):
 
 
 @pytest.mark.parametrize("shots", [0, 2])
+@pytest.mark.slow
 def test_scores_equal_a_plain_forward(tokenizer, shots):
     model, rows = scored(tokenizer, shots=shots)
     for row in rows:
@@ -77,6 +78,7 @@ def continuation_logprob(model, prompt_ids, ids):
     return sum(logprobs[index - 1, ids[index]].item() for index in range(len(prompt_ids), len(ids)))
 
 
+@pytest.mark.slow
 def test_bare_scores_the_letter_with_its_space_even_where_that_takes_two_tokens(tokenizer):
     model, rows = scored(tokenizer, format="bare")
     row = rows[-1]
@@ -97,6 +99,7 @@ def test_an_identifier_of_two_tokens_gets_the_probability_of_both():
     assert row["letter_logprobs"][1] == pytest.approx(continuation_logprob(model, opened, answered), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_letter_merged_with_the_identifier_gets_its_share_of_all_tokens_that_begin_so(llama3):
     model, rows = scored(llama3, style="chat")
     row = rows[-1]
