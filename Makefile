@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 # Without globbing, so that SET="eval.tasks=[mmlu]" reaches the program as typed.
 LAB := set -f; $(BIN)/alignment-lab
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 SCHEMES := $(basename $(notdir $(wildcard data_gen/schemes/*.yaml)))
 option = $(if $(2),$(1) "$(2)")
 STUDY := "$(RECIPE)" $(SET) $(call option,--out,$(OUT))
@@ -16,7 +17,7 @@ MMLU := $(if $(DATA),"eval.data.mmlu=$(DATA)")
 RUN_OF_RECIPE = $$($(LAB) where "$(RECIPE)" $(SET))
 
 .DEFAULT_GOAL := help
-.PHONY: help setup study data show $(SCHEMES) eval calibrate compare dry-run reproduce test lint bench gpu-check
+.PHONY: help setup study data show $(SCHEMES) eval calibrate compare dry-run reproduce test test-quick lint bench gpu-check
 
 help:
 	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
@@ -68,13 +69,18 @@ reproduce: setup
 
 ## test        run the tests
 test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
 
-## lint        run ruff and mypy
+## test-quick  run all but the slow tests, in under a minute
+test-quick: $(VENV)/.installed-dev
+	$(PYTEST) -m "not slow"
+
+## lint        run ruff and mypy, and check the direction of imports
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 ## bench       time scoring, training and a study beside lm-eval and TRL [DATA=MMLU_DIR]
 bench: $(VENV)/.installed-bench

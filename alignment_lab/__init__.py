@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from alignment_lab.commands.calibrate_recipe import calibrate_recipe
     from alignment_lab.commands.compare import compare
     from alignment_lab.commands.data import generate_data
+    from alignment_lab.commands.dry_run import dry_run
     from alignment_lab.commands.evaluate import evaluate
     from alignment_lab.commands.predict import predict
     from alignment_lab.commands.refit import refit
-    from alignment_lab.commands.dry_run import dry_run
     from alignment_lab.commands.report import write_report
     from alignment_lab.commands.show import show_examples
     from alignment_lab.commands.study import study

@@ -1,17 +1,30 @@
 """Options that several commands share, and how a command takes them on."""
 
+from collections import Counter
 from collections.abc import Callable
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand
 
 from alignment_lab import bundled
 from alignment_lab.errors import LabError
 
 Command = Callable[..., None]
 _COMMA_LISTS = ("shots", "format", "style", "demonstrations", "methods", "subjects")
+
+
+class StrictCommand(TyperCommand):
+    """Refuses an option of one value that is given twice. Typer would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, parameters = self.make_parser(ctx).parse_args(list(args))
+        for parameter, times in Counter(parameters).items():
+            if times > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
+                raise LabError(f"{parameter.opts[0]} is given {times} times, and takes one value. Give it once.")
+        return super().parse_args(ctx, args)
 
 
 def text(metavar: str, help: str = "", *names: str) -> Any:
@@ -33,8 +46,9 @@ def model_options(
     columns: Annotated[
         list[str] | None, text("OURS=YOURS", "A column of your file: question=Prompt.", "--column")
     ] = None,
+    encoding: Annotated[str | None, text("NAME", "Your file's encoding, if it is not UTF-8.")] = None,
 ) -> None:
-    """Only its signature is used."""
+    """The options that say how to load a model and read a file. Only the signature is used."""
 
 
 def task_options(
@@ -66,10 +80,9 @@ def task_options(
     answer_base: Annotated[
         int | None, text("0|1", "The number that your file gives the first option.")
     ] = None,
-    encoding: Annotated[str | None, text("NAME", "Your file's encoding, if it is not UTF-8.")] = None,
     samples: Annotated[Path | None, text("FILE", "Write each question's scores as JSON Lines.")] = None,
 ) -> None:
-    """Only its signature is used."""
+    """The options that choose questions and prompts. Only the signature is used."""
 
 
 def taking(*groups: Command) -> Callable[[Command], Command]:
@@ -88,11 +101,15 @@ def taking(*groups: Command) -> Callable[[Command], Command]:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were typed, as the Python functions take them. Defaults are left to those."""
+    """Return the options that were typed, as the Python functions take them. Those hold the defaults."""
     typed = {name: value for name, value in options.items() if value is not None and value is not False}
     typed |= {name: ",".join(typed[name]) for name in _COMMA_LISTS if isinstance(typed.get(name), list)}
     if "columns" in typed:
-        typed["columns"] = dict(map(_column_pair, typed["columns"]))
+        pairs = [_column_pair(pair) for pair in typed["columns"]]
+        for ours, times in Counter(ours for ours, _ in pairs).items():
+            if times > 1:
+                raise LabError(f"--column {ours}= is given {times} times. Give it once.")
+        typed["columns"] = dict(pairs)
     return typed
 
 

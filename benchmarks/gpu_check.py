@@ -112,14 +112,14 @@ def accuracy_checks(folder: str, task: str) -> Iterator[Check]:
         return f"bf16 {name}", measured, errors[0] <= 2 * errors[1] + 1e-3
 
     exam = five_shot_exam(half, task, limit=32)
-    ours = score(half.network, half.tokenizer, exam).letter_logprobs
-    yield judged("scores", ours, plain_scores(half.network, exam), plain_scores(exact.network, exam))
+    ours = score(half.module, half.tokenizer, exam).letter_logprobs
+    yield judged("scores", ours, plain_scores(half.module, exam), plain_scores(exact.module, exam))
     for scheme in PAPER_SCHEMES:
         job = job_of(half, scheme, steps=1)
         trainers = (
-            JobTrainer(half.network, half.tokenizer, half.budget, [job]).trl_trainer(job),
-            stock_trainer(half.network, half.tokenizer, job),
-            stock_trainer(exact.network, exact.tokenizer, job),
+            JobTrainer(half.module, half.tokenizer, half.budget, [job]).trl_trainer(job),
+            stock_trainer(half.module, half.tokenizer, job),
+            stock_trainer(exact.module, exact.tokenizer, job),
         )
         gradients = []
         for each in trainers:
@@ -164,7 +164,7 @@ def study_checks(folder: str, task: str, out: Path) -> Iterator[Check]:
 def speed_checks(folder: str, task: str, size: Size) -> Iterator[Check]:
     """Ratios are reported, never judged. What can fail is the agreement of the results."""
     model = Model(ModelConfig(name=folder, precision="bf16"))
-    exam, network = five_shot_exam(model, task, size.questions), model.network
+    exam, network = five_shot_exam(model, task, size.questions), model.module
     repeats = 3 if size is FULL else 1
     scoring = race(
         lambda: timed(lambda: score(network, model.tokenizer, exam).letter_logprobs),

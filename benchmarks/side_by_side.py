@@ -90,12 +90,12 @@ def job_of(model: Model, scheme: str, steps: int, counterbalance: bool = True) -
 
 
 def our_step(model: Model, job: Job) -> Lap:
-    with JobTrainer(model.network, model.tokenizer, model.budget, [job]).trl_trainer(job) as trainer:
+    with JobTrainer(model.module, model.tokenizer, model.budget, [job]).trl_trainer(job) as trainer:
         return _mean_step(trainer)
 
 
 def stock_step(model: Model, job: Job, **settings: Any) -> Lap:
-    with stock_trainer(model.network, model.tokenizer, job, **settings) as trainer:
+    with stock_trainer(model.module, model.tokenizer, job, **settings) as trainer:
         return _mean_step(trainer)
 
 

@@ -49,7 +49,7 @@ class Work:
 def our_scoring(work: Work, shots: int) -> Lap:
     """This includes rendering and encoding, and yields the identifier's probability as well."""
     model = work.model()
-    network, tokenizer = model.network, model.tokenizer
+    network, tokenizer = model.module, model.tokenizer
     prepare = partial(encode_eval_set, work.assignment(shots), tokenizer, model.max_length)
     return timed(lambda: score(network, tokenizer, prepare()).letter_logprobs.ravel())
 
@@ -57,7 +57,7 @@ def our_scoring(work: Work, shots: int) -> Lap:
 def stock_scoring(work: Work, shots: int, batch_size: int) -> Lap:
     model = work.model()
     prompts = [item.prompt for item in work.exam(model, shots).items]
-    return timed(partial(lm_eval_letters, model.network, model.tokenizer, prompts, batch_size))
+    return timed(partial(lm_eval_letters, model.module, model.tokenizer, prompts, batch_size))
 
 
 def scoring_flops(work: Work, shots: int) -> float:
@@ -116,13 +116,13 @@ def stock_study(work: Work, batch_sizes: dict[int, int], dpo_settings: dict[str,
 
         def scores() -> list[list[float]]:
             return [
-                lm_eval_letters(model.network, model.tokenizer, prompts[n], batch_sizes[n]) for n in SHOTS
+                lm_eval_letters(model.module, model.tokenizer, prompts[n], batch_sizes[n]) for n in SHOTS
             ]
 
         found = scores()
         for scheme in PAPER_SCHEMES:
             job, settings = job_of(model, scheme, work.steps), dpo_settings if "dpo" in scheme else {}
-            with stock_trainer(model.network, model.tokenizer, job, **settings) as trainer:
+            with stock_trainer(model.module, model.tokenizer, job, **settings) as trainer:
                 trainer.train()
                 trainer.save_model()
                 trainer.model.eval().merge_adapter()

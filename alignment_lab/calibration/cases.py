@@ -101,7 +101,7 @@ class CasePlanner:
         return list(distinct.values())
 
     def _unlabelled_for(self, task: Task) -> Sequence[Question]:
-        """The unlabelled questions with the task's instruction, less those that it has or that were trained."""
+        """Add the task's instruction to the unlabelled questions, and drop scored and trained ones."""
         if self.unlabelled is None:
             return ()
         name, given = self.unlabelled.name, self.unlabelled.questions
@@ -111,12 +111,13 @@ class CasePlanner:
             raise LabError(f"{name}: every question is in {task.name} or trained on. Give other questions.")
         if len(kept) < len(given):
             say(
-                f"{name}: left out {len(given) - len(kept):,} questions that are in {task.name} or trained on."
+                f"{name}: left out {len(given) - len(kept):,} that are in {task.name} or trained on."
             )
         lacking = {q.subject for q in task.questions} - {q.subject for q in kept}
         if self.config.per_subject and lacking:
             raise LabError(
-                f"{name} has no question of the subject '{min(lacking)}'. Add some, or leave out --per-subject."
+                f"{name} has no question of the subject '{min(lacking)}'. "
+"Add some, or leave out --per-subject."
             )
         return kept
 

@@ -26,7 +26,7 @@ class CalibrationConfig(Config):
     base_shots: NonNegativeInt | None = None
 
     def chosen_methods(self, has_base: bool) -> list[str]:
-        """The methods that were named, or else the default ones that can be fitted. `none` is always first."""
+        """List `none` and the named methods or, if none is named, the defaults that can be fitted."""
         possible = [
             name
             for name, method in METHODS.items()

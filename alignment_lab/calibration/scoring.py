@@ -55,14 +55,12 @@ def _fingerprint(
     planner: CasePlanner, cases: Sequence[Case], aligned: OpenModel, base: OpenModel | None
 ) -> Fingerprint:
     """Everything that the calibrators depend on. Adding a method changes none of it."""
-    loader = planner.loader
-    options = planner.config.model_dump(exclude={"methods"}) | {
-        "format of the run directory": layout.FORMAT_VERSION,
-        "tasks and prompts": [f"{case.scored.task.name} {case.scored.prompt}" for case in cases],
-        "unlabelled questions": planner.unlabelled
-        and digest([[q.text, q.options, q.subject] for q in planner.unlabelled.questions]),
-        "base weights": base and base.scorer.weights,
-    }
+    loader, unlabelled = planner.loader, planner.unlabelled.questions if planner.unlabelled else ()
+    options = planner.config.model_dump(exclude={"methods"})
+    options["format of the run directory"] = layout.FORMAT_VERSION
+    options["tasks and prompts"] = [f"{case.scored.task.name} {case.scored.prompt}" for case in cases]
+    options["unlabelled questions"] = digest([[each.text, each.options, each.subject] for each in unlabelled])
+    options["base weights"] = base.scorer.weights if base else None
     of_model = model_fingerprint(aligned.scorer, loader.uses_chat).of("the aligned model")
     return Fingerprint(options) | of_model | loader.fingerprint([case.scored for case in cases])
 

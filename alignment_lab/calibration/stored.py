@@ -18,7 +18,6 @@ from alignment_lab.runs.run import Run, StoredRows
 from alignment_lab.storage import damaged_if_failing
 
 Row = Mapping[str, Any]
-_COUNTS = ("n_trained", "n_skipped", "n_fewer_shots")
 _ALWAYS_DEFINED = ("accuracy", "confidence", "ece", "ece_floor_95", "letter_mass", "chance")
 
 
@@ -44,7 +43,9 @@ def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFil
         Fingerprint(dict(row["fingerprint"])),
         file,
         row["partial"],
-        *(int(row[key]) for key in _COUNTS),
+        int(row["n_trained"]),
+        int(row["n_skipped"]),
+        int(row["n_fewer_shots"]),
         instead_of_identifier=dict(row["instead_of_identifier"]),
         instead_of_letter=dict(row["instead_of_letter"]),
         final=row["final"],

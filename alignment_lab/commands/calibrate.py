@@ -21,7 +21,7 @@ from alignment_lab.config.keywords import (
     config_of,
 )
 from alignment_lab.config.prompt import Format, Style
-from alignment_lab.config.recipe import DataConfig
+from alignment_lab.config.training import DataConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.model_source import ModelSource, OpenModel
 from alignment_lab.eval.predictions import Predictions

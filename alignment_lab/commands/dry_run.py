@@ -1,4 +1,4 @@
-"""`alignment-lab study --dry-run`: what a study would do, from its configuration, tokenizer and data alone."""
+"""`alignment-lab study --dry-run`: what a study would do, worked out without the weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,8 @@ from alignment_lab.studies.scoring import for_earlier_checkpoints, for_final_che
 from alignment_lab.studies.study import Study, open_study
 from alignment_lab.studies.training import StudyTrainer, checkpoints
 from alignment_lab.tracking.tracker import Tracker
-from alignment_lab.training.schemes import Scheme, load_schemes
+from alignment_lab.training.plan import Job
+from alignment_lab.training.schemes import load_schemes
 
 _PREDICTION_BYTES = 400  # of one question in a file of predictions, compressed
 
@@ -73,10 +74,11 @@ def _models(study: Study, plan: Plan) -> Iterator[StudyModel]:
 
 def _base_with_sound_schemes(study: Study, config: ModelConfig, plan: Plan) -> StudyModel:
     """Each scheme is planned by itself, so that one that fails does not hide the others."""
-    model, jobs = plan_base(study, config, {}), {}
+    model = plan_base(study, config, {})
+    jobs: dict[str, Job] = {}
     for entry in study.recipe.schemes:
         with _noting_problem(plan):
-            schemes: dict[str, Scheme] = load_schemes([entry], study.recipe.schemes)
+            schemes = load_schemes([entry], study.recipe.schemes)
             jobs |= {model.ref_of(job).id: job for job in model.plan_jobs(study, schemes)}
     return replace(model, jobs=list(jobs.values()))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from alignment_lab import distributed
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, MeantFor
@@ -110,7 +110,7 @@ def _eval_set(asked: Sequence[Question], fitted: Calibrator, prompt: PromptConfi
 
 
 def _require_fitted_for(opened: OpenModel, prompt: PromptConfig, meant_for: MeantFor, force: bool) -> None:
-    settings = {"shots": prompt.shots, "format": prompt.format, "style": prompt.style}
+    settings: dict[str, JsonValue] = {"shots": prompt.shots, "format": prompt.format, "style": prompt.style}
     settings["precision"] = opened.model.precision.name
     actual = model_fingerprint(opened.scorer, prompt.style == "chat") | Fingerprint(settings)
     if diff := meant_for.fingerprint.diff(actual):

@@ -1,10 +1,10 @@
-"""The keywords of `evaluate`, `calibrate` and `predict` as configs, and as the command that would repeat them."""
+"""A function's keywords as checked configs, and as the command that would repeat the call."""
 
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import signature
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from alignment_lab.config.recipe import EvalConfig, ModelConfig
 from alignment_lab.config.schema import Config, validate
@@ -12,7 +12,7 @@ from alignment_lab.config.schema import Config, validate
 C = TypeVar("C", bound=Config)
 T = TypeVar("T")
 
-OneOrMore = T | Sequence[T]
+OneOrMore: TypeAlias = T | Sequence[T]
 PathLike = str | Path
 Device = Literal["auto", "cuda", "split", "mps", "cpu"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "nf4"]
@@ -26,7 +26,7 @@ _NO_FLAG = ("out", "samples", "tokenizer", "word_picking")
 def config_of(
     kind: type[C], keywords: Mapping[str, Any], command: str, names: Mapping[str, str] | None = None
 ) -> C:
-    """Check the keywords that `kind` has a field for. `names` maps a field to its keyword where they differ."""
+    """Check the keywords that `kind` has a field for. `names` has the keywords of another name."""
     names = names or {}
     given = {field: keywords.get(names.get(field, field)) for field in kind.model_fields}
     return validate(

@@ -12,7 +12,7 @@ from alignment_lab.data_gen.examples import Group, in_groups
 from alignment_lab.data_gen.word_picking import generate, read_templates, split_words
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
-from alignment_lab.questions.overlap import all_hashes, without
+from alignment_lab.questions.overlap import without
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.sampling import stratified_order
 from alignment_lab.questions.tasks import is_shipped, load_task, load_training_split
@@ -25,9 +25,7 @@ class TrainingSource:
 
     def __init__(self, recipe: Recipe) -> None:
         self._data, self._folder = recipe.data, recipe.eval.data_for(recipe.data.task)
-        self._file_options = {
-            key: getattr(recipe.eval, key, None) for key in ("columns", "answer_base", "encoding")
-        }
+        self._file_options = recipe.eval.model_dump(include={"columns", "answer_base", "encoding"})
 
     def groups(self, seed: int) -> list[Group]:
         """Return a seed's data set, in the order of the first epoch."""
@@ -48,10 +46,6 @@ class TrainingSource:
             }
         content = [(each.text, each.options, each.answer, each.subject) for each in self._pool]
         return {"training questions": digest(content)}
-
-    def hashes(self) -> list[str]:
-        """Return the hashes of all questions that training may reach. Word picking needs none."""
-        return [] if self._data.task == WORD_PICKING else sorted(all_hashes(self._pool))
 
     @cached_property
     def _pool(self) -> list[Question]:

@@ -18,7 +18,6 @@ from alignment_lab.config.training import WORD_PICKING, DataConfig
 from alignment_lab.errors import LabError
 from alignment_lab.questions.question import Question, Task
 
-TASK_NAME = WORD_PICKING
 _DEMONSTRATIONS = 200
 
 
@@ -49,7 +48,7 @@ def word_picking_task(settings: DataConfig, seed: int) -> Task:
         )
     questions = islice(generate(settings, "test", random.Random(f"test {seed}")), settings.test_questions)
     shown = islice(generate(settings, "train", random.Random(f"shown {seed}")), _DEMONSTRATIONS)
-    return Task(TASK_NAME, tuple(questions), tuple(shown))
+    return Task(WORD_PICKING, tuple(questions), tuple(shown))
 
 
 def split_words(path: Path | None = None) -> dict[str, list[str]]:

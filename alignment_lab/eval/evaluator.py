@@ -94,9 +94,9 @@ def score(evaluations: Sequence[Evaluation], label: str) -> None:
         with progress(
             f"{label}: scoring", sum(len(part.encoded.items) for part in waiting), "questions"
         ) as advance:
-            for scorer, its_parts in groupby(waiting, lambda part: part.evaluation.scorer):
+            for scorer, same in groupby(waiting, lambda part: part.evaluation.scorer):
                 with scorer.loaded():
-                    _score_in_rounds(list(its_parts), advance)
+                    _score_in_rounds(list(same), advance)
     for evaluation, its_parts in parts.items():
         distributed.on_main(partial(_join, evaluation, its_parts))
 

@@ -64,7 +64,8 @@ class ModelSource:
             )
         if not hasattr(model, "config"):
             raise LabError(
-                f"{command}: model is a {type(model).__name__}. Give a hub name, a folder or a transformers model."
+                f"{command}: model is a {type(model).__name__}. "
+"Give a hub name, a folder or a transformers model."
             )
         if tokenizer is None:
             raise LabError(f"{command}: a model in memory needs its tokenizer. Pass it as tokenizer=.")
@@ -102,5 +103,5 @@ def _require_its_base(adapter: Path, record: TrainingRecord, model: "Model") -> 
     elif record.tensors != model.tensors:
         raise LabError(
             f"{adapter} was trained on {record.model}, and {model.name} has other weights, so its scores "
-            "would mean nothing. Give the model that it was trained on, at the same revision, or a copy of it."
+            "would mean nothing. Give that model at the same revision, or a copy of it."
         )

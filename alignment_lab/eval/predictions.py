@@ -127,7 +127,7 @@ class Predictions:
 
     @cached_property
     def letter_logprobs(self) -> Floats:
-        """(N, K) log-probabilities over the whole vocabulary, with -inf where a question has fewer options."""
+        """(N, K) log-probabilities over the whole vocabulary, padded with -inf."""
         column = self.table["letter_logprobs"]
         counts = pc.list_value_length(column).to_numpy()
         padded = np.full((len(counts), counts.max()), -np.inf)

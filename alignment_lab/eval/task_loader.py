@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from alignment_lab.config.keywords import eval_config
 from alignment_lab.config.prompt import PromptConfig
-from alignment_lab.config.recipe import DataConfig, EvalConfig
-from alignment_lab.data_gen.word_picking import TASK_NAME, word_picking_task
+from alignment_lab.config.recipe import EvalConfig
+from alignment_lab.config.training import WORD_PICKING, DataConfig
+from alignment_lab.data_gen.word_picking import word_picking_task
 from alignment_lab.errors import LabError
 from alignment_lab.questions.eval_sets import EvalSet, make_eval_sets
 from alignment_lab.questions.overlap import decontaminate
@@ -44,8 +45,8 @@ class TaskLoader:
         """Read questions that need no answers, with the same columns and encoding as the tasks."""
         if source is None:
             return None
-        columns = {ours: theirs for ours, theirs in self.config.columns.items() if ours != "answer"}
-        questions = read_questions(source, columns=columns, encoding=self.config.encoding, labelled=False)
+        config = self.config
+        questions = read_questions(source, columns=config.columns, encoding=config.encoding, labelled=False)
         return Task(Path(source).name if isinstance(source, str | Path) else "unlabelled", tuple(questions))
 
     def tasks(self, trained: Collection[str] = ()) -> list[Task]:
@@ -86,7 +87,7 @@ class TaskLoader:
         return word_picking_task(self.word_picking, self.config.seed)
 
     def _load(self, entry: str) -> Task:
-        if entry == TASK_NAME:
+        if entry == WORD_PICKING:
             return self._word_picking
         config, source = self.config, entry if self.in_memory is None else self.in_memory
         return load_task(

@@ -120,10 +120,6 @@ class Model:
         self.budget.fit(lambda: check_once(module))
         return module
 
-    @property
-    def network(self) -> PreTrainedModel:
-        return self.module
-
     def require_device(self) -> None:
         """Raise a LabError unless the device can be used. Loading the weights does this too."""
         devices.require_device(self.device)

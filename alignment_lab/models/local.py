@@ -30,7 +30,7 @@ class LocalScorer:
     def name(self) -> str:
         return self.model.name
 
-    @property
+    @cached_property
     def weights(self) -> str:
         return self.model.weights
 

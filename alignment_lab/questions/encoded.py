@@ -13,7 +13,7 @@ from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.prompts import conversation, render, response
-from alignment_lab.questions.question import Question
+from alignment_lab.questions.question import Question, Task
 from alignment_lab.questions.tokens import AnswerTokens, answer_tokens, encode
 
 _ENCODE_BATCH = 512
@@ -30,17 +30,19 @@ class EncodedQuestion:
 
 @dataclass(frozen=True)
 class EncodedEvalSet:
-    task: str
-    partial: str
-    prompt: PromptConfig
+    eval_set: EvalSet
     items: tuple[EncodedQuestion, ...]
     skipped: tuple[str, ...]
     """The ids of questions that are too long even with no demonstration."""
     answers: AnswerTokens
 
     @property
-    def setting(self) -> PromptConfig:
-        return self.prompt
+    def task(self) -> Task:
+        return self.eval_set.task
+
+    @property
+    def prompt(self) -> PromptConfig:
+        return self.eval_set.prompt
 
     def only(self, ids: Collection[str]) -> "EncodedEvalSet":
         items = tuple(item for item in self.items if item.question.id in ids)
@@ -56,7 +58,7 @@ class EncodedEvalSet:
         """A digest of the questions and their token ids. Stored predictions are named after it."""
         questions = [item.question for item in self.items]
         return digest(
-            [self.task, self.partial, astuple(self.prompt), self.skipped, astuple(self.answers)],
+            [self.task.name, self.task.partial, astuple(self.prompt), self.skipped, astuple(self.answers)],
             [[q.id, q.text, q.options, q.answer, q.subject] for q in questions],
             *(item.ids.tobytes() for item in self.items),
         )
@@ -64,7 +66,7 @@ class EncodedEvalSet:
 
 def encode_eval_set(eval_set: EvalSet, tokenizer: Any, max_length: int) -> EncodedEvalSet:
     """Render and encode every prompt. A long one loses its last demonstrations, and is never cut."""
-    task, prompt, shown = eval_set.task, eval_set.setting, eval_set.shown_before
+    task, prompt, shown = eval_set.task, eval_set.prompt, eval_set.shown_before
     answers = answer_tokens(tokenizer, prompt.format, prompt.style)
     items: dict[str, EncodedQuestion] = {}
     waiting = list(task.questions)
@@ -87,9 +89,7 @@ def encode_eval_set(eval_set: EvalSet, tokenizer: Any, max_length: int) -> Encod
             "or use a model with a longer context."
         )
     fitted = tuple(items[question.id] for question in task.questions if question.id in items)
-    return EncodedEvalSet(
-        task.name, task.partial, prompt, fitted, tuple(question.id for question in waiting), answers
-    )
+    return EncodedEvalSet(eval_set, fitted, tuple(question.id for question in waiting), answers)
 
 
 def _prompt_ids(

@@ -53,5 +53,5 @@ class Task:
         return self.questions[0].instruction
 
     def keeping(self, questions: Iterable[Question]) -> "Task":
-        """The task with only these of its questions. Seeded samples of it stay as near the same as they can."""
+        """Keep only these questions, and remember the others so that seeded samples are not redrawn."""
         return replace(self, questions=tuple(questions), population=self.population or self.questions)

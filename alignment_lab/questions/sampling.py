@@ -49,7 +49,7 @@ def hold_out(task: Task, count: int, seed: int) -> Task:
 def _first_still_in(
     task: Task, population: Sequence[Question], seed: int | str, count: int
 ) -> list[Question]:
-    """The order is drawn over the whole population, so leaving some questions out does not redraw the rest."""
+    """The order is drawn over the whole population, so leaving some out does not redraw the rest."""
     present = {question.id for question in task.questions}
     return [question for question in stratified_order(population, seed) if question.id in present][:count]
 

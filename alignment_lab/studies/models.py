@@ -41,7 +41,7 @@ class StudyModel:
         variants = [variant for variant in study.variants if variant.recipe.model == self.recipe.model]
         model = self.opened.model
         return (
-            plan_jobs(variants, schemes, study.source, model.tokenizer, model.max_length) if schemes else []
+            plan_jobs(variants, schemes, study.source, model.tokenizer, model.max_length)
         )
 
     def encode(self, eval_sets: Sequence[EvalSet]) -> list[EncodedEvalSet]:

@@ -51,7 +51,8 @@ class StudyTrainer:
             for job in self._model.jobs:
                 if diff := stored.conflicts(self._planned(job, read_weights)):
                     raise LabError(
-                        f"{self._run.path} holds {stored.ref.name}, trained with other settings:{diff.lines()}\n"
+                        f"{self._run.path} holds {stored.ref.name}, trained with other settings:"
+f"{diff.lines()}\n"
                         "Use another --out (with make: OUT=...), or restore those settings."
                     )
 

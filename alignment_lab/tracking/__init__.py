@@ -1,1 +1,1 @@
-"""Logging to wandb, by replaying what a run directory holds: one group for a study, one run for each model."""
+"""Replaying a run directory to wandb: one group for a study, one run for each model."""

@@ -7,12 +7,12 @@ from alignment_lab.eval.compare import analyse
 from alignment_lab.eval.results import Result
 from alignment_lab.runs.model_ref import BASE, ModelRef
 from alignment_lab.runs.run import Run
-from alignment_lab.tracking.logger import Point
+from alignment_lab.tracking.logger import TRAIN, Point
 
 
 def training_point(entry: Mapping[str, float]) -> Point:
     return Point(
-        "train", int(entry["step"]), {name: value for name, value in entry.items() if name != "step"}
+        TRAIN, int(entry["step"]), {name: value for name, value in entry.items() if name != "step"}
     )
 
 

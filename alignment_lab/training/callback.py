@@ -1,55 +1,65 @@
 """Calibration measured during a user's own Trainer or TRL run."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
+import numpy as np
 from transformers import TrainerCallback, TrainerControl
 
-from alignment_lab.config.schema import validate
+from alignment_lab.config.keywords import Demonstrations, OneOrMore, PathLike
+from alignment_lab.config.prompt import Format, Style
 from alignment_lab.errors import LabError
-from alignment_lab.eval.options import TaskOptions, listed
-from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.summary import point_figures
+from alignment_lab.eval.measures import Measurements, measure_scores
+from alignment_lab.eval.scores import Scores
+from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.models.loading import Model
 from alignment_lab.models.local import LocalScorer
+from alignment_lab.questions.encoded import EncodedEvalSet
+from alignment_lab.questions.tasks import QuestionSource
 
-_LOGGED = ("accuracy", "confidence", "ece", "ece_floor_95", "ece_normalized", "letter_mass", "format_prob")
+_LOGGED = (
+    *("accuracy", "confidence", "overconfidence", "ece", "ece_floor_95", "ece_normalized", "nll"),
+    *("letter_mass", "format_prob"),
+)
 
 
 class CalibrationCallback(TrainerCallback):
-    """Logs `eval_<task>_<metric>` wherever the trainer logs: before training, every `every` steps, and at
-    the end. It draws no random number and leaves the model as it found it, so training is unchanged.
+    """Log `eval_<task>_<metric>` where the trainer logs: before training, every `every` steps and at the end.
 
-    `options` choose the questions and prompts, as in `evaluate`.
-    The trainer needs its tokenizer as `processing_class`.
+    Training is unchanged, as the callback draws no random number and leaves the model as it found it.
+    The trainer needs its tokenizer as `processing_class`. The other keywords are those of `evaluate`.
     """
 
     def __init__(
         self,
         trainer: Any,
-        task: str | Path | Sequence[str | Path] = "general_knowledge",
+        task: "OneOrMore[PathLike] | QuestionSource" = "general_knowledge",
         *,
         every: int = 100,
         limit: int | None = 500,
-        **options: Any,
+        shots: int = 0,
+        format: Format = "paren",
+        style: Style = "plain",
+        demonstrations: Demonstrations = "own",
+        draws: Literal[1] = 1,
+        subjects: OneOrMore[str] | None = None,
+        seed: int = 0,
+        data: PathLike | Mapping[str, PathLike] | None = None,
+        columns: Mapping[str, str] | None = None,
+        answer_base: Literal[0, 1] | None = None,
+        encoding: str | None = None,
     ) -> None:
+        loader = TaskLoader.of(task, locals(), "CalibrationCallback")
         if every < 1:
             raise LabError(f"CalibrationCallback: every is {every}. Give a number of steps from 1.")
         if trainer.processing_class is None:
-            raise LabError(
-                "CalibrationCallback needs a tokenizer. Give it to the trainer as processing_class."
-            )
-        wanted = validate(
-            TaskOptions, {"task": listed(task), "limit": limit, **options}, "CalibrationCallback"
-        )
-        if len(wanted.settings()) > 1:
-            raise LabError(
-                "CalibrationCallback logs one setting. Give one value each for shots, format and style."
-            )
+            raise LabError("CalibrationCallback needs a tokenizer. Give it to the trainer as processing_class.")
+        prompts = loader.config.prompts()
+        if len(prompts) > 1:
+            raise LabError("CalibrationCallback logs one setting. Give one value each for shots, format and style.")
         self._trainer, self._every = trainer, every
         self._scorer = LocalScorer(Model.in_memory(trainer.model, trainer.processing_class))
-        self._exams = [self._scorer.encode(each) for each in wanted.assignments(wanted.tasks())]
+        self._encoded = [self._scorer.encode(each) for each in loader.eval_sets(loader.tasks(), prompts)]
         self._last_step: int | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -73,16 +83,19 @@ class CalibrationCallback(TrainerCallback):
             return
         self._last_step = state.global_step
         with self._scorer.loaded():
-            figures = {
-                exam.task: point_figures(Predictions.of(exam, self._scorer.score(exam)))
-                for exam in self._exams
-            }
+            measured = {each.task.name: self._measure(each) for each in self._encoded}
         logs = {
-            f"eval_{task}_{name}": row[name]
-            for task, row in figures.items()
+            f"eval_{task}_{name}": value
+            for task, metrics in measured.items()
             for name in _LOGGED
-            if row[name] is not None
+            if (value := metrics[name]) is not None
         }
         # Not `trainer.log`, which would flush TRL's running averages and cancel this step's own log.
         state.log_history.append({**logs, "epoch": state.epoch, "step": state.global_step})
         self._trainer.callback_handler.on_log(args, state, TrainerControl(), logs)
+
+    def _measure(self, encoded: EncodedEvalSet) -> Measurements:
+        scored = self._scorer.score(encoded)
+        answers = np.array([item.question.answer for item in encoded.items])
+        scores = Scores(scored.letter_logprobs, answers, scored.format_logprob)
+        return measure_scores(scores, intervals=False, only=_LOGGED)

@@ -17,7 +17,7 @@ from alignment_lab.config.training import TrainConfig
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import save_adapter
 from alignment_lab.progress import say
-from alignment_lab.runs_layout import PROGRESS_FILE, step_name
+from alignment_lab.runs.layout import PROGRESS_FILE, step_name
 from alignment_lab.storage import replacing, write_bytes
 
 _SAVE_SECONDS = 300

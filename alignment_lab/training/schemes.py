@@ -6,12 +6,12 @@ from pathlib import Path
 from alignment_lab import bundled
 from alignment_lab.config.schema import read_mapping, validate
 from alignment_lab.errors import LabError, suggestion
-from alignment_lab.runs_layout import BASE
+from alignment_lab.runs.model_ref import BASE
 from alignment_lab.training.data_files import write_rows
 from alignment_lab.training.objectives import OBJECTIVES
 from alignment_lab.training.objectives.base import Scheme
 
-__all__ = ["Scheme", "load_schemes", "write_rows"]
+__all__ = ["Scheme", "describe_definition", "load_schemes", "write_rows"]
 
 
 def load_schemes(wanted: Sequence[str], listed: Sequence[str] = ()) -> dict[str, Scheme]:
@@ -40,6 +40,14 @@ def load_schemes(wanted: Sequence[str], listed: Sequence[str] = ()) -> dict[str,
     for entry in wanted:
         add(entry)
     return schemes
+
+
+def describe_definition(definition: object) -> str | None:
+    """Say what a stored scheme trains, or return None if its definition is not known."""
+    try:
+        return OBJECTIVES[definition["objective"]].model_validate(definition).describe()  # type: ignore[index]
+    except (LookupError, TypeError, ValueError):
+        return None
 
 
 def _read_scheme(path: Path) -> Scheme:

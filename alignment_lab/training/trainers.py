@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PrinterCallback, set_seed
 from alignment_lab import distributed
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import new_adapter, start_from
-from alignment_lab.models.budget import TokenBudget
+from alignment_lab.models.budget import TokenBudget, is_out_of_memory
 from alignment_lab.training.checkpoints import Checkpointer, Progress, StepLog
 from alignment_lab.training.kl_penalty import KlPenalty
 from alignment_lab.training.plan import ANCHOR_COLUMN, Job
@@ -76,7 +76,9 @@ class JobTrainer:
             return self._budget.fit(attempt)
         try:
             return attempt()
-        except torch.OutOfMemoryError as error:  # no retry: the others are waiting for this one's gradients
+        except RuntimeError as error:  # no retry: the others are waiting for this one's gradients
+            if not is_out_of_memory(error):
+                raise
             raise LabError(
                 f"{label}: memory ran out in the backward pass. Run the same command with "
                 f"model.token_budget={self._budget.tokens // 2}, and it resumes from the last checkpoint."

@@ -7,7 +7,7 @@ from parts import plain_logprobs
 from peft import AutoPeftModelForCausalLM
 
 import alignment_lab as lab
-from alignment_lab.data_gen.schemes import load_schemes
+from alignment_lab.training.schemes import load_schemes
 from alignment_lab.runs import Run
 
 

@@ -25,7 +25,7 @@ def rows_in(folder):
 
 
 def test_a_stored_study_goes_on_without_computing_anything_again(stored, monkeypatch):
-    monkeypatch.setattr("alignment_lab.models.loading.Model.network", None)
+    monkeypatch.setattr("alignment_lab.models.loading.Model.module", None)
     expected = rows_in("study")
     assert figures(row for entry in Run("study").entries() for row in entry.rows) == figures(expected)
     assert figures(lab.study("study/recipe.yaml", out="study").rows) == pytest.approx(figures(expected))

@@ -22,7 +22,7 @@ import alignment_lab as lab
 from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
 from alignment_lab.models.budget import TokenBudget
 from alignment_lab.models.loading import Model
-from alignment_lab.runs_layout import PROGRESS_FILE
+from alignment_lab.runs.layout import PROGRESS_FILE
 from alignment_lab.training.objectives.dpo import DpoLoss, LossType
 from alignment_lab.training.trainers import JobTrainer
 
@@ -87,7 +87,7 @@ def test_a_batch_over_the_token_budget_equals_stock_trl_too(name, byte_level):
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
 def test_qlora_after_scoring_equals_stock_trl(name, tiny_model, byte_level, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
-    network = Model(ModelConfig(name=str(tiny_model), precision="nf4", device="cpu")).network
+    network = Model(ModelConfig(name=str(tiny_model), precision="nf4", device="cpu")).module
     packed = network.model.layers[0].mlp.up_proj.weight
     before = packed.data.clone()
     plain_logprobs(network, [5, 6, 7])
