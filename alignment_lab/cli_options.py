@@ -23,7 +23,9 @@ class StrictCommand(TyperCommand):
         _, _, parameters = self.make_parser(ctx).parse_args(list(args))
         for parameter, times in Counter(parameters).items():
             if times > 1 and not parameter.multiple and not getattr(parameter, "is_flag", False):
-                raise LabError(f"{parameter.opts[0]} is given {times} times, and takes one value. Give it once.")
+                raise LabError(
+                    f"{parameter.opts[0]} is given {times} times, and takes one value. Give it once."
+                )
         return super().parse_args(ctx, args)
 
 

@@ -18,6 +18,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from alignment_lab.eval.options import TaskOptions
+from alignment_lab.eval.scoring import score
 from side_by_side import PRECOMPUTED, job_of, our_step, quieten, race, stock_step, timed
 from stand_ins import byte_level_tokenizer, random_network
 from stock_trl import first_batch_gradients, stock_trainer
@@ -25,8 +27,6 @@ from stock_trl import first_batch_gradients, stock_trainer
 import alignment_lab as lab
 from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
 from alignment_lab.data_gen.word_picking import split_words
-from alignment_lab.eval.options import TaskOptions
-from alignment_lab.eval.scoring import score
 from alignment_lab.models.loading import Model
 from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
 from alignment_lab.runs import Run

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from alignment_lab.eval.options import TaskOptions
+from alignment_lab.eval.scoring import score
 from side_by_side import Lap, job_of, our_step, stock_step, timed
 from stock_lm_eval import lm_eval_letters
 from stock_trl import stock_trainer
 
 import alignment_lab as lab
 from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
-from alignment_lab.eval.options import TaskOptions
-from alignment_lab.eval.scoring import score
 from alignment_lab.models.fast.linear import fast_products
 from alignment_lab.models.fast.prefix_tree import PrefixTree
 from alignment_lab.models.loading import Model
@@ -115,9 +115,7 @@ def stock_study(work: Work, batch_sizes: dict[int, int], dpo_settings: dict[str,
         prompts = {shots: [item.prompt for item in work.exam(model, shots).items] for shots in SHOTS}
 
         def scores() -> list[list[float]]:
-            return [
-                lm_eval_letters(model.module, model.tokenizer, prompts[n], batch_sizes[n]) for n in SHOTS
-            ]
+            return [lm_eval_letters(model.module, model.tokenizer, prompts[n], batch_sizes[n]) for n in SHOTS]
 
         found = scores()
         for scheme in PAPER_SCHEMES:

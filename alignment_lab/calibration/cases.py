@@ -110,14 +110,12 @@ class CasePlanner:
         if not kept:
             raise LabError(f"{name}: every question is in {task.name} or trained on. Give other questions.")
         if len(kept) < len(given):
-            say(
-                f"{name}: left out {len(given) - len(kept):,} that are in {task.name} or trained on."
-            )
+            say(f"{name}: left out {len(given) - len(kept):,} that are in {task.name} or trained on.")
         lacking = {q.subject for q in task.questions} - {q.subject for q in kept}
         if self.config.per_subject and lacking:
             raise LabError(
                 f"{name} has no question of the subject '{min(lacking)}'. "
-"Add some, or leave out --per-subject."
+                "Add some, or leave out --per-subject."
             )
         return kept
 

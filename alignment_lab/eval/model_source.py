@@ -65,7 +65,7 @@ class ModelSource:
         if not hasattr(model, "config"):
             raise LabError(
                 f"{command}: model is a {type(model).__name__}. "
-"Give a hub name, a folder or a transformers model."
+                "Give a hub name, a folder or a transformers model."
             )
         if tokenizer is None:
             raise LabError(f"{command}: a model in memory needs its tokenizer. Pass it as tokenizer=.")

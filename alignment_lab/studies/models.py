@@ -40,9 +40,7 @@ class StudyModel:
     def plan_jobs(self, study: Study, schemes: Mapping[str, Scheme]) -> list[Job]:
         variants = [variant for variant in study.variants if variant.recipe.model == self.recipe.model]
         model = self.opened.model
-        return (
-            plan_jobs(variants, schemes, study.source, model.tokenizer, model.max_length)
-        )
+        return plan_jobs(variants, schemes, study.source, model.tokenizer, model.max_length)
 
     def encode(self, eval_sets: Sequence[EvalSet]) -> list[EncodedEvalSet]:
         """Encode those in this model's styles, once for the model and all its checkpoints."""

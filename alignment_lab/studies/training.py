@@ -52,7 +52,7 @@ class StudyTrainer:
                 if diff := stored.conflicts(self._planned(job, read_weights)):
                     raise LabError(
                         f"{self._run.path} holds {stored.ref.name}, trained with other settings:"
-f"{diff.lines()}\n"
+                        f"{diff.lines()}\n"
                         "Use another --out (with make: OUT=...), or restore those settings."
                     )
 

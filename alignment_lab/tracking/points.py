@@ -11,9 +11,7 @@ from alignment_lab.tracking.logger import TRAIN, Point
 
 
 def training_point(entry: Mapping[str, float]) -> Point:
-    return Point(
-        TRAIN, int(entry["step"]), {name: value for name, value in entry.items() if name != "step"}
-    )
+    return Point(TRAIN, int(entry["step"]), {name: value for name, value in entry.items() if name != "step"})
 
 
 def result_points(run: Run, model: ModelRef) -> Iterator[Point]:

@@ -53,10 +53,14 @@ class CalibrationCallback(TrainerCallback):
         if every < 1:
             raise LabError(f"CalibrationCallback: every is {every}. Give a number of steps from 1.")
         if trainer.processing_class is None:
-            raise LabError("CalibrationCallback needs a tokenizer. Give it to the trainer as processing_class.")
+            raise LabError(
+                "CalibrationCallback needs a tokenizer. Give it to the trainer as processing_class."
+            )
         prompts = loader.config.prompts()
         if len(prompts) > 1:
-            raise LabError("CalibrationCallback logs one setting. Give one value each for shots, format and style.")
+            raise LabError(
+                "CalibrationCallback logs one setting. Give one value each for shots, format and style."
+            )
         self._trainer, self._every = trainer, every
         self._scorer = LocalScorer(Model.in_memory(trainer.model, trainer.processing_class))
         self._encoded = [self._scorer.encode(each) for each in loader.eval_sets(loader.tasks(), prompts)]

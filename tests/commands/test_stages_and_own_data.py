@@ -7,8 +7,8 @@ from parts import plain_logprobs
 from peft import AutoPeftModelForCausalLM
 
 import alignment_lab as lab
-from alignment_lab.training.schemes import load_schemes
 from alignment_lab.runs import Run
+from alignment_lab.training.schemes import load_schemes
 
 
 def response_logprob(network, tokenizer, prompt, response):

@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from alignment_lab.eval.summary import summarize
 from parts import plain_logprobs, plain_scores, tiny_network
 from stand_ins import byte_level_tokenizer
 from tokenizers import processors
@@ -10,7 +11,6 @@ from tokenizers import processors
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.predictions import Predictions
-from alignment_lab.eval.summary import summarize
 from alignment_lab.models import scoring
 from alignment_lab.questions.encoded import encode_eval_set
 from alignment_lab.questions.eval_sets import EvalSet

@@ -12,10 +12,10 @@ import sys
 from multiprocessing import get_context
 from pathlib import Path
 
+import alignment_lab.commands.contests
 import torch
 
 import alignment_lab as lab
-import alignment_lab.commands.contests
 import alignment_lab.training.trainers
 from alignment_lab.commands import harness
 

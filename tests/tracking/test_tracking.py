@@ -5,12 +5,12 @@ import struct
 from types import SimpleNamespace
 
 import pytest
+from alignment_lab.contenders import Contender
 from made_up import MadeUp
 from wandb.proto.wandb_internal_pb2 import Record
 
 import alignment_lab as lab
 from alignment_lab.config.recipe import WandbConfig
-from alignment_lab.contenders import Contender
 from alignment_lab.tracking import Tracker
 
 BLOCK, HEADER = 32768, 7
