@@ -44,6 +44,12 @@ def tiny_model(tmp_path_factory, byte_level):
     return save_model(tmp_path_factory.mktemp("tiny-llama"), byte_level)
 
 
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    """Work in an empty folder, as a user with relative paths does."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="session")
 def small(tiny_model):
     """Overrides that make any recipe run in a moment."""

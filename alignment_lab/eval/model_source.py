@@ -17,13 +17,6 @@ if TYPE_CHECKING:
     from alignment_lab.models.loading import Model
     from alignment_lab.models.scorer import Scorer
 
-_FOR_LOADING = {
-    "adapter": None,
-    "revision": None,
-    "device": "auto",
-    "precision": "auto",
-    "trust_remote_code": False,
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +46,15 @@ class ModelSource:
     @classmethod
     def of(cls, model: Any, keywords: Mapping[str, Any], command: str) -> Self:
         """Check a command's `model`, and those of its keywords that say how to load it."""
-        adapter, tokenizer = keywords.get("adapter"), keywords.get("tokenizer")
+        tokenizer = keywords.get("tokenizer")
+        adapter = Path(keywords["adapter"]).expanduser() if keywords.get("adapter") else None
         if isinstance(model, str | Path):
             if tokenizer is not None:
                 raise LabError(
                     f"{command}: tokenizer is for a model in memory. {model} is read with its own."
                 )
             return cls(
-                model_config(model, keywords, command), Path(adapter).expanduser() if adapter else None
-            )
+                model_config(model, keywords, command), adapter)
         if not hasattr(model, "config"):
             raise LabError(
                 f"{command}: model is a {type(model).__name__}. "
@@ -69,11 +62,8 @@ class ModelSource:
             )
         if tokenizer is None:
             raise LabError(f"{command}: a model in memory needs its tokenizer. Pass it as tokenizer=.")
-        for name, default in _FOR_LOADING.items():
-            if keywords.get(name, default) not in (default, None):
-                raise LabError(f"{command}: a model in memory is scored as it is. Leave out {name}.")
         name = model.config.name_or_path or type(model).__name__
-        return cls(model_config(name, keywords, command), None, model, tokenizer)
+        return cls(model_config(name, keywords, command), adapter, model, tokenizer)
 
     def open(self, run: Run | None = None) -> OpenModel:
         """Read the configuration and the tokenizer. This is where torch is first imported."""

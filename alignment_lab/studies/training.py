@@ -129,6 +129,8 @@ class StudyTrainer:
             parts = {
                 **({"model weights": scorer.weights} if read_weights else {}),
                 "model precision": scorer.precision,
+                "tokenizer": scorer.tokenizer_digest,
+                **({"chat template": scorer.template_digest} if job.recipe.style == "chat" else {}),
                 "scheme": job.scheme.definition(),
                 **({"starting scheme": job.parent.scheme.definition()} if job.parent else {}),
                 **job.keys(),

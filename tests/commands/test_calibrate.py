@@ -62,7 +62,7 @@ def sums(count, start=0, **more):
 
 def test_matching_the_base_recovers_the_temperature_planted_in_a_model(calibrated):
     rows = by_method(calibrated)
-    assert list(rows) == list(METHODS)
+    assert list(rows) == [name for name, method in METHODS.items() if method.default]
     assert [rows[name]["temperature"] for name in ("none", "constant", "kde")] == [1, 2.5, None]
     assert [rows[name]["temperature"] for name in ("base-kl", "daca")] == pytest.approx(
         [PLANTED] * 2, rel=1e-3
@@ -96,7 +96,7 @@ def test_five_examples_are_read_in_every_order_and_are_never_scored(calibrated, 
         name: lab.Calibrator.load(calibrated.out / row["calibrator"])
         for name, row in by_method(calibrated).items()
     }
-    assert [used[name].fitted_on["predictions"] for name in ("temperature", "kde", "base-kl")] == [
+    assert [used[name].fitted_on.predictions for name in ("temperature", "kde", "base-kl")] == [
         325,
         325,
         120,
@@ -170,7 +170,7 @@ def test_per_subject_each_subject_is_fitted_on_its_own_examples(sharpened, tiny_
     calibrator = lab.Calibrator.load(path)
     assert len(calibrator.fits) == 10
     assert all(
-        subject in name for subject, names in calibrator.fitted_on["examples"].items() for name in names
+        subject in name for subject, names in calibrator.fitted_on.examples.items() for name in names
     )
     assert row["subjects"]["music"]["temperature"] == calibrator.fits["music"].temperature
     with pytest.raises(lab.LabError, match=r"no fit for the subject 'musik'\. Did you mean 'music'"):
@@ -182,7 +182,7 @@ def test_the_examples_come_from_the_subjects_that_are_scored(tiny_model, tmp_pat
         tiny_model, "general_knowledge", subjects="music", out=tmp_path, **QUICK | {"draws": 1}
     )
     (examples,) = (
-        lab.Calibrator.load(tmp_path / by_method(results)["kde"]["calibrator"]).fitted_on["examples"].values()
+        lab.Calibrator.load(tmp_path / by_method(results)["kde"]["calibrator"]).fitted_on.examples.values()
     )
     assert [name.split("/")[1] for name in examples] == ["music"] * 3
 
@@ -291,7 +291,7 @@ def test_another_model_or_setting_is_refused_unless_forced(calibrated, sharpened
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "later alignment-lab"), ({"fits": {"": {"temperature": -1}}}, "greater than 0")],
+    [({"format_version": 99}, "later alignment-lab"), ({"fits": {"": {"temperature": -1}}}, "greater than 0")],
 )
 def test_a_calibrator_that_cannot_be_right_is_refused(change, message, calibrated, tmp_path):
     content = json.loads((calibrated.out / calibrated.rows[1]["calibrator"]).read_text())

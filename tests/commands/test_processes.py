@@ -7,18 +7,19 @@ import sys
 import in_processes
 import numpy as np
 import pytest
+from planned import last_wins
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
 
 import alignment_lab as lab
 from alignment_lab import bundled
-from alignment_lab.runs import Run
+from alignment_lab.runs.run import Run
 
 
 @pytest.fixture(scope="module")
 def runs(small, tmp_path_factory):
     """One process, and two. Gradients are not clipped, which would hide a wrong scale."""
-    overrides = [*small, "eval.limit=11", "eval.tasks=general_knowledge", "train.max_grad_norm=0"]
+    overrides = last_wins([*small, "eval.limit=11", "eval.tasks=general_knowledge", "train.max_grad_norm=0"])
     overrides += ["train.accumulation_steps=2", "train.dpo.stop_loss=0.6", "train.checkpoints=1"]
     one, two = tmp_path_factory.mktemp("one"), tmp_path_factory.mktemp("two")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -42,7 +43,7 @@ def test_two_processes_give_the_one_process_gradients_for_all_six_schemes(runs):
 
 
 def test_two_processes_stop_at_the_same_step_as_one(runs):
-    one, two = ({key.scheme: each.log for key, each in Run(run).trainings().items()} for run in runs)
+    one, two = ({each.scheme: each.log for each in Run(run).trainings().values()} for run in runs)
     assert min(map(len, one.values())) < 3
     for scheme, log in one.items():
         assert [entry["loss"] for entry in two[scheme]] == pytest.approx(

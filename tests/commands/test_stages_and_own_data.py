@@ -2,12 +2,13 @@ import json
 import math
 
 import pytest
+from planned import last_wins
 import torch
 from parts import plain_logprobs
 from peft import AutoPeftModelForCausalLM
 
 import alignment_lab as lab
-from alignment_lab.runs import Run
+from alignment_lab.runs.run import Run
 from alignment_lab.training.schemes import load_schemes
 
 
@@ -18,13 +19,13 @@ def response_logprob(network, tokenizer, prompt, response):
 
 def test_dpo_after_sft_starts_from_the_sft_adapter_and_has_it_as_its_reference(small, byte_level, tmp_path):
     steps = ["train.dpo.max_steps=6", "train.checkpoints=5", "data.questions=16", "train.learning_rate=0.001"]
-    *_, sft, fifth, _ = lab.train("quickstart", [*small, *steps], scheme="dpo-after-sft", out=tmp_path)
-    assert (sft.of.scheme, sft.step, fifth.step) == ("sft-mixed", 3, 5)
-    log = Run(tmp_path).trainings()[fifth.of].log
+    *_, sft, fifth, _ = lab.train("quickstart", last_wins([*small, *steps]), scheme="dpo-after-sft", out=tmp_path)
+    assert (sft.scheme, sft.step, fifth.step) == ("sft-mixed", 3, 5)
+    log = Run(tmp_path).trainings()[fifth.id].log
     assert log[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
 
     # The sixth batch lies past the rows whose reference was computed before the adapter had moved.
-    rows = [json.loads(line) for line in Run(tmp_path).data_file(fifth.of).read_text().splitlines()][40:48]
+    rows = [json.loads(line) for line in Run(tmp_path).data_file(fifth).read_text().splitlines()][40:48]
     margins = []
     for adapter in (fifth.adapter, sft.adapter):
         network = AutoPeftModelForCausalLM.from_pretrained(adapter)
@@ -74,26 +75,26 @@ def test_no_question_of_a_users_file_is_both_trained_on_and_scored(small, tiny_m
         "eval.base_shots=0",
     ]
     results = lab.study(
-        "quickstart", [*small, *overrides, "schemes=sft-choice,dpo-choice"], out=tmp_path / "run"
+        "quickstart", last_wins([*small, *overrides, "schemes=sft-choice,dpo-choice"]), out=tmp_path / "run"
     )
     lines = (results.out / "data/seed-0/dpo-choice.jsonl").read_text().splitlines()
-    rows = [json.loads(line) for line in lines]
+    rows = [json.loads(line) for line in lines][:24]  # three steps of eight
     trained = {row["prompt"].split("Question: ")[1].split("\n")[0].lower() for row in rows}
     assert all(f"{row['chosen'].strip()} yes\n" in row["prompt"] for row in rows)
     assert trained.isdisjoint(scored(results))
     assert len(trained | scored(results)) == 40
-    assert results.rows[-1]["partial"] == f"without {len(rows)} trained questions"
+    assert (results.rows[-1]["partial"], results.rows[-1]["n_trained"]) == ("", 2 * len(trained))
 
     adapter = results.out / "adapters/sft-choice/seed-0/step-0003"
     assert scored(lab.evaluate(tiny_model, exam, adapter=adapter, out=tmp_path / "eval")) == scored(results)
     with pytest.raises(lab.LabError, match=r"or trained on\. Give other questions"):
         lab.calibrate(tiny_model, exam, adapter=adapter, unlabelled=exam, examples=1, out=tmp_path / "repair")
-    with pytest.raises(lab.LabError, match=r"less data\.test_questions\): was"):
+    with pytest.raises(lab.LabError, match="training questions: was"):
         lab.study(
-            "quickstart", [*small, *overrides, "schemes=sft-format", "data.test_questions=5"], out=results.out
+            "quickstart", last_wins([*small, *overrides, "schemes=sft-format", "data.test_questions=5"]), out=results.out
         )
     with pytest.raises(lab.LabError, match="Every question of exam is trained on"):
-        lab.study("quickstart", [*small, *overrides, "data.test_questions=0"], out=tmp_path / "all")
+        lab.study("quickstart", last_wins([*small, *overrides, "data.test_questions=0", "train.max_steps=10"]), out=tmp_path / "all")
 
 
 def test_only_questions_of_one_size_can_be_counterbalanced(exam, tmp_path):

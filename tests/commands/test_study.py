@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from planned import last_wins
 import torch
 from parts import REAL_DATA, needs_real_data, plain_scores, save_model
 from peft import AutoPeftModelForCausalLM
@@ -16,7 +17,7 @@ import alignment_lab as lab
 from alignment_lab import bundled
 from alignment_lab.config.recipe import PAPER_SCHEMES
 from alignment_lab.config.sweeps import load_recipe
-from alignment_lab.runs import Run
+from alignment_lab.runs.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -92,44 +93,46 @@ def test_training_schemes_one_by_one_gives_the_same_rows(finished, small, tmp_pa
     assert rows == [row for row in finished.rows if row["scheme"] in ("base", "sft-choice")]
 
 
-def test_a_training_that_did_not_finish_is_redone_and_never_scored(finished, small, tmp_path):
+def test_adapters_whose_record_is_lost_are_neither_scored_nor_deleted(finished, small, tmp_path):
     moved = copy_of(finished, tmp_path)
     folder = moved / "adapters/sft-format/seed-0"
     (folder / "training.json").unlink()
-    (folder / "step-0003/adapter_model.safetensors").write_bytes(b"cut short")
-    assert "sft-format" not in {
-        row["scheme"] for row in lab.study("quickstart", small, out=moved, train=False).rows
-    }
+    rows = lab.study("quickstart", small, out=moved, train=False).rows
+    assert "sft-format" not in {row["scheme"] for row in rows}
+    with pytest.raises(lab.LabError, match="move the folder away"):
+        lab.study("quickstart", small, out=moved)
+    folder.rename(tmp_path / "kept")
+    assert len(list(tmp_path.glob("kept/step-*"))) == 3
     assert lab.study("quickstart", small, out=moved).rows == finished.rows
 
 
 def test_other_settings_never_mix_with_stored_adapters(finished, small, byte_level, tmp_path):
     before = sorted((path, path.stat().st_mtime_ns) for path in finished.out.rglob("*"))
     with pytest.raises(lab.LabError, match=r"train\.learning_rate: was 0\.01, is now 0\.02"):
-        lab.study("quickstart", [*small, "train.learning_rate=0.02"], out=finished.out)
+        lab.study("quickstart", last_wins([*small, "train.learning_rate=0.02"]), out=finished.out)
     other = save_model(tmp_path / "other", byte_level, seed=1)
     with pytest.raises(lab.LabError, match="model weights: was"):
-        lab.study("quickstart", [*small, f"model.name={other}"], out=finished.out)
+        lab.study("quickstart", last_wins([*small, f"model.name={other}"]), out=finished.out)
     edited = shutil.copy(bundled.SCHEMES / "sft-mixed.yaml", tmp_path / "sft-format.yaml")
-    with pytest.raises(lab.LabError, match="holds sft-format trained with other settings"):
-        lab.study("quickstart", [*small, f"schemes={edited}"], out=finished.out)
+    with pytest.raises(lab.LabError, match="holds sft-format, trained with other settings:\\s+scheme"):
+        lab.study("quickstart", last_wins([*small, f"schemes={edited}"]), out=finished.out)
     assert sorted((path, path.stat().st_mtime_ns) for path in finished.out.rglob("*")) == before
 
 
 def test_figures_on_other_questions_are_set_aside_and_those_of_other_tasks_kept(
     finished, small, tmp_path, capsys
 ):
-    moved, one = copy_of(finished, tmp_path), [*small, "schemes=sft-format", "eval.tasks=word_picking"]
+    moved, one = copy_of(finished, tmp_path), last_wins([*small, "schemes=sft-format", "eval.tasks=word_picking"])
 
     def stored():
         return {
-            (row["scheme"], row["task"], row["n"]) for entry in Run(moved).entries() for row in entry.rows
+            (row["scheme"], row["task"], row["n"]) for each in Run(moved).stored_rows() for row in each.rows
         }
 
     before = stored()
     lab.study("quickstart", one, out=moved)
     assert stored() == before
-    lab.study("quickstart", [*one, "eval.limit=7"], out=moved)
+    lab.study("quickstart", last_wins([*one, "eval.limit=7"]), out=moved)
     assert "limit of word_picking: was 12, is now 7" in capsys.readouterr().err
     assert stored() == {
         ("base", "word_picking", 7),
@@ -142,7 +145,7 @@ def test_figures_on_other_questions_are_set_aside_and_those_of_other_tasks_kept(
 def test_the_launchers_precision_does_not_change_a_training(finished, small, tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     *_, last = lab.train("quickstart", small, scheme="sft-mixed", out=tmp_path)
-    assert Run(tmp_path).trainings()[last.of].log == Run(finished.out).trainings()[last.of].log
+    assert Run(tmp_path).trainings()[last.id].log == Run(finished.out).trainings()[last.id].log
 
 
 def test_a_folder_of_other_files_is_not_overwritten(small, tmp_path):
@@ -155,7 +158,7 @@ def test_variants_of_a_recipe_get_their_own_default_folders(small, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     variants = [["eval.limit=3"], ["eval.limit=4"], ["lora.r=2"]]
     folders = [
-        lab.train("quickstart", [*small, *each], scheme="sft-format")[0].adapter.parts[1] for each in variants
+        lab.train("quickstart", last_wins([*small, *each]), scheme="sft-format")[0].adapter.parts[1] for each in variants
     ]
     assert folders[0] == folders[1] != folders[2]
 
@@ -170,7 +173,7 @@ def test_a_seventh_scheme_and_two_seeds_run_on_one_load_and_no_network(small, tm
         "loss: {loss_type: hinge}"
     )
     overrides = [f"schemes=sft-format,{mine}", "seeds=0,1", "eval.final_shots=0,2", "eval.checkpoint_limit=0"]
-    results = lab.study("quickstart", [*small, *overrides, "eval.tasks=word_picking"], out=tmp_path / "run")
+    results = lab.study("quickstart", last_wins([*small, *overrides, "eval.tasks=word_picking"]), out=tmp_path / "run")
     rows = [row for row in results.rows if row["scheme"] == "wordy-hinge"]
     assert [(row["seed"], row["step"], row["shots"]) for row in rows] == [
         (0, 3, 0),
@@ -200,7 +203,7 @@ def test_a_scheme_that_the_tokenizer_cannot_split_is_refused_before_weights_load
 ):
     folder = save_model(tmp_path / "model", llama3)
     with pytest.raises(lab.LabError, match="Set style=plain"):
-        lab.study("quickstart", [*small, f"model.name={folder}", "style=chat"], out=tmp_path / "run")
+        lab.study("quickstart", last_wins([*small, f"model.name={folder}", "style=chat"]), out=tmp_path / "run")
     assert not loads
     assert not (tmp_path / "run").exists()
 
@@ -259,6 +262,6 @@ def test_the_study_runs_on_real_mmlu(small, tmp_path):
         f"eval.data.mmlu={REAL_DATA / 'mmlu'}",
         "eval.limit=57",
     ]
-    rows = lab.study("quickstart", [*small, *overrides, "eval.base_shots=0"], out=tmp_path).rows
+    rows = lab.study("quickstart", last_wins([*small, *overrides, "eval.base_shots=0"]), out=tmp_path).rows
     assert rows[-1]["task"] == "mmlu"
     assert len(rows[-1]["subjects"]) == rows[-1]["n"] == 57 - rows[-1]["n_skipped"]

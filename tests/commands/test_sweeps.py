@@ -1,4 +1,5 @@
 import pytest
+from planned import last_wins
 from parts import save_model
 
 import alignment_lab as lab
@@ -19,10 +20,10 @@ def test_lists_make_a_grid_in_which_each_value_is_checked():
 
 def test_a_sweep_scores_each_base_once_and_equals_separate_studies(small, tiny_model, byte_level, tmp_path):
     other = save_model(tmp_path / "other", byte_level, seed=1)
-    common = [*small, *BRIEF, "schemes=sft-format,dpo-choice"]
+    common = last_wins([*small, *BRIEF, "schemes=sft-format,dpo-choice"])
     swept = lab.study(
         "quickstart",
-        [*common, f"model.name=[{tiny_model},{other}]", "train.dpo.beta=[0.1,2]"],
+        last_wins([*common, f"model.name=[{tiny_model},{other}]", "train.dpo.beta=[0.1,2]"]),
         out=tmp_path / "swept",
     )
     assert [(row["model"], row["scheme"], row["variant"].get("train.dpo.beta")) for row in swept.rows] == [
@@ -31,7 +32,7 @@ def test_a_sweep_scores_each_base_once_and_equals_separate_studies(small, tiny_m
         for rest in [("base", None), ("sft-format", None), ("dpo-choice", 0.1), ("dpo-choice", 2)]
     ]
     alone = lab.study(
-        "quickstart", [*common, f"model.name={other}", "train.dpo.beta=2"], out=tmp_path / "alone"
+        "quickstart", last_wins([*common, f"model.name={other}", "train.dpo.beta=2"]), out=tmp_path / "alone"
     )
     assert swept.rows[-1]["confidence"] == alone.rows[-1]["confidence"] != swept.rows[-2]["confidence"]
     assert lab.study(swept.out / "recipe.yaml", out=swept.out).rows == swept.rows
@@ -39,8 +40,8 @@ def test_a_sweep_scores_each_base_once_and_equals_separate_studies(small, tiny_m
 
 def test_adding_a_value_extends_the_same_study(small, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first = lab.train("quickstart", [*small, *BRIEF, "lora.r=[2,4]"], scheme="sft-format")
+    first = lab.train("quickstart", last_wins([*small, *BRIEF, "lora.r=[2,4]"]), scheme="sft-format")
     stamps = [each.adapter.stat().st_mtime_ns for each in first]
-    second = lab.train("quickstart", [*small, *BRIEF, "lora.r=[2,4,6]"], scheme="sft-format")
+    second = lab.train("quickstart", last_wins([*small, *BRIEF, "lora.r=[2,4,6]"]), scheme="sft-format")
     assert (second[:4], len(second)) == (first, 6)
     assert [each.adapter.stat().st_mtime_ns for each in first] == stamps

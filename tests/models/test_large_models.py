@@ -6,6 +6,7 @@ import shutil
 
 import gpu_check
 import pytest
+from planned import last_wins
 import torch
 from parts import plain_scores, save_model
 from transformers import AutoConfig, LlamaConfig
@@ -50,7 +51,7 @@ def test_quantised_scores_equal_the_quantised_models_plain_forward(
 def test_a_dry_run_predicts_the_tokens_of_the_real_one_and_touches_nothing(
     small, tiny_model, tmp_path, monkeypatch
 ):
-    overrides = [*small, "schemes=sft-mixed", "eval.tasks=general_knowledge"]
+    overrides = last_wins([*small, "schemes=sft-mixed", "eval.tasks=general_knowledge"])
     with monkeypatch.context() as patched:
         patched.setattr(Model, "module", None)
         patched.setattr(Model, "weights", None)
@@ -95,7 +96,7 @@ def test_a_dry_run_lists_everything_that_would_fail(small, llama3, tmp_path, mon
     llama3.save_pretrained(tmp_path)
     overrides = [f"model.name={tmp_path}", "style=chat", "wandb.mode=online", "eval.tasks=mmlu,word_picking"]
     problems = lab.dry_run(
-        "quickstart", [*small, *overrides, "eval.data.mmlu=absent"], out=tmp_path / "run"
+        "quickstart", last_wins([*small, *overrides, "eval.data.mmlu=absent"]), out=tmp_path / "run"
     ).problems
     causes = ["wandb login", "absent is not a folder", "sft-format trains only", "sft-choice trains only"]
     assert [cause in problem for cause, problem in zip(causes, problems, strict=True)] == [True] * 4
@@ -135,7 +136,7 @@ def test_no_token_or_key_reaches_the_run_directory(small, tmp_path, monkeypatch)
     for name, value in secrets.items():
         monkeypatch.setenv(name, value)
     overrides = ["schemes=sft-format", "train.max_steps=1", "eval.tasks=word_picking", "wandb.mode=offline"]
-    lab.study("quickstart", [*small, *overrides], out=tmp_path)
+    lab.study("quickstart", last_wins([*small, *overrides]), out=tmp_path)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert any(path.suffix == ".wandb" for path in files)
     assert [

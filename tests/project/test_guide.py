@@ -2,8 +2,13 @@ import csv
 import re
 import shlex
 
+import json
+
+import numpy as np
 import pytest
-from parts import ROOT
+from parts import ROOT, plain_scores
+from peft import AutoPeftModelForCausalLM
+from scipy.special import softmax
 from typer.testing import CliRunner
 
 from alignment_lab.cli import app
@@ -13,7 +18,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
-def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(tiny_model, tmp_path, monkeypatch):
+def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(tiny_model, byte_level, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     page = (ROOT / "docs/guide.md").read_text().replace("HuggingFaceTB/SmolLM2-135M", str(tiny_model))
@@ -27,8 +32,17 @@ def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(tiny_model, 
         assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
     with (tmp_path / "answers.csv").open(encoding="utf-8-sig") as file:
         (answer,) = csv.DictReader(file)
-    assert answer["option"] == ["201", "202", "200"]["ABC".index(answer["answer"])]
-    assert 1 / 3 <= float(answer["confidence"]) <= 1
+
+    # The same answer by hand, from PEFT's forward pass and the calibrator's temperature.
+    (calibrator,) = tmp_path.glob("runs/mine/calibration/sft-mixed/calibrators/*base-kl.json")
+    temperature = json.loads(calibrator.read_text())["fits"][""]["temperature"]
+    tuned = AutoPeftModelForCausalLM.from_pretrained("runs/mine/adapters/sft-mixed/seed-0/step-0016")
+    prompt = "The following are multiple choice questions (with answers).\n\n"
+    prompt += "Question: 200 + 1?\n(A) 201\n(B) 202\n(C) 200\nAnswer:"
+    probs = softmax(np.array(plain_scores(tuned, byte_level, prompt, 3)[1]) / temperature)
+    assert temperature != pytest.approx(1, abs=1e-3)
+    assert (answer["answer"], answer["option"]) == ("ABC"[probs.argmax()], ["201", "202", "200"][probs.argmax()])
+    assert float(answer["confidence"]) == pytest.approx(probs.max(), abs=1e-5)
 
 
 def test_the_example_on_plain_arrays_gives_the_temperature_that_it_states():

@@ -10,10 +10,10 @@ from alignment_lab.config.prompt import PromptConfig, prompt_grid
 from alignment_lab.config.recipe import DataConfig
 from alignment_lab.data_gen.word_picking import word_picking_task
 from alignment_lab.errors import LabError
-from alignment_lab.questions.eval_sets import assign
-from alignment_lab.questions.overlap import without
+from alignment_lab.questions.eval_sets import make_eval_sets
+from alignment_lab.questions.overlap import all_hashes, decontaminate, without
 from alignment_lab.questions.question import Question, Task
-from alignment_lab.questions.sampling import demonstrations, sample
+from alignment_lab.questions.sampling import demonstrations, hold_out, sample
 from alignment_lab.questions.tasks import load_task
 
 
@@ -73,12 +73,12 @@ def test_a_task_without_demonstrations_holds_the_same_questions_out_of_every_set
         Question(f"again{q.id}", q.text, q.options, q.answer) for q in questions("a", 30)
     )
     grid = prompt_grid([0, 3], ["paren"], ["plain"], ["own"], draws=2)
-    zero, first, second = assign(Task("t", twice), grid, None, 0, lender)
+    zero, first, second = make_eval_sets(Task("t", twice), grid, None, 0, lender)
     shown = {question.text for each in (first, second) for question in each.shown["a"]}
     assert zero.task.questions == first.task.questions == second.task.questions
     assert (len(shown), len(zero.task.questions)) == (6, 48)
     assert shown.isdisjoint(question.text for question in zero.task.questions)
-    assert len(assign(Task("t", twice), [PromptConfig()], None, 0, lender)[0].task.questions) == 60
+    assert len(make_eval_sets(Task("t", twice), [PromptConfig()], None, 0, lender)[0].task.questions) == 60
 
 
 def test_a_question_is_the_same_with_other_wrong_options_but_not_with_only_its_text():
@@ -88,7 +88,7 @@ def test_a_question_is_the_same_with_other_wrong_options_but_not_with_only_its_t
 
 
 def test_borrowed_demonstrations_come_from_word_picking_and_hold_nothing_out():
-    (borrowed,) = assign(UNEVEN, [PromptConfig(shots=5, demonstrations="word_picking")], None, 0, lender)
+    (borrowed,) = make_eval_sets(UNEVEN, [PromptConfig(shots=5, demonstrations="word_picking")], None, 0, lender)
     assert borrowed.task.questions == UNEVEN.questions
     assert len(set(borrowed.shown["big"]) & set(lender().demonstrations)) == 5
 
@@ -102,3 +102,14 @@ def test_real_mmlu_gets_each_subjects_five_dev_questions_in_order():
     for subject, chosen in shown.items():
         with (REAL_DATA / "mmlu/dev" / f"{subject}_dev.csv").open(encoding="utf-8", newline="") as file:
             assert [question.text for question in chosen] == [row[0].strip() for row in csv.reader(file)]
+
+
+@given(st.integers(0, 50), st.integers(1, 60))
+def test_leaving_questions_out_replaces_only_those_in_a_sample(seed, limit):
+    questions = tuple(Question(f"q{n}", f"{n}?", ("a", "b", "c"), n % 3, f"subject {n % 7}") for n in range(90))
+    task = Task("quiz", questions)
+    before = set(sample(task, limit, seed).questions)
+    for smaller in (decontaminate(task, all_hashes(questions[seed : seed + 5])), hold_out(task, 5, seed)):
+        after = set(sample(smaller, limit, seed).questions)
+        assert (len(smaller.questions), len(after)) == (85, limit)
+        assert after >= before & set(smaller.questions)

@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from planned import last_wins
 import torch
 
 import alignment_lab as lab
-from alignment_lab.commands import harness
+from alignment_lab.models import local
 
 TWO = ["schemes=sft-mixed,dpo-choice", "eval.tasks=word_picking", "eval.base_shots=0", "train.max_steps=5"]
 
@@ -16,7 +17,7 @@ TWO = ["schemes=sft-mixed,dpo-choice", "eval.tasks=word_picking", "eval.base_sho
 @pytest.fixture(scope="module")
 def interrupted(small, tmp_path_factory):
     root = tmp_path_factory.mktemp("interrupted")
-    command = [sys.executable, Path(__file__).parents[1] / "support/interrupted.py", root, *small, *TWO]
+    command = [sys.executable, Path(__file__).parents[1] / "support/interrupted.py", root, *last_wins([*small, *TWO])]
     environment = os.environ | {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -71,7 +72,7 @@ def figures(rows):
 
 
 def test_a_long_evaluation_resumes_part_way(tiny_model, passes, tmp_path, monkeypatch):
-    monkeypatch.setattr(harness, "_CPU_PART", 20)
+    monkeypatch.setattr(local, "_CPU_PART", 20)
     seen = []
 
     def evaluate(folder, stop_after=None):
@@ -100,16 +101,16 @@ def test_adding_a_scheme_a_seed_or_a_task_computes_only_what_is_new(small, tmp_p
             for path in tmp_path.rglob(f"*.{end}")
         }
 
-    first = [*small, "train.max_steps=1", "eval.base_shots=0"]
-    lab.study("quickstart", [*first, "schemes=sft-format", "eval.tasks=word_picking"], out=tmp_path)
+    first = last_wins([*small, "train.max_steps=1", "eval.base_shots=0"])
+    lab.study("quickstart", last_wins([*first, "schemes=sft-format", "eval.tasks=word_picking"]), out=tmp_path)
     before = stamps()
-    lab.study("quickstart", [*first, "schemes=sft-format,dpo-format", "seeds=0,1"], out=tmp_path)
+    lab.study("quickstart", last_wins([*first, "schemes=sft-format,dpo-format", "seeds=0,1"]), out=tmp_path)
     assert stamps().items() >= before.items()
     assert (len(before), len(stamps())) == (1 + 2, 4 + 2 * 5)
 
 
 def test_running_out_of_memory_shrinks_the_budget_and_changes_no_result(small, passes, tmp_path, capsys):
-    expected = lab.study("quickstart", [*small, *TWO], out=tmp_path / "roomy").rows
+    expected = lab.study("quickstart", last_wins([*small, *TWO]), out=tmp_path / "roomy").rows
     backward_passes = []
 
     def fail_once_in_backward(_):
@@ -124,7 +125,7 @@ def test_running_out_of_memory_shrinks_the_budget_and_changes_no_result(small, p
             output.register_hook(fail_once_in_backward)
 
     passes.hook = scarce
-    rows = lab.study("quickstart", [*small, *TWO], out=tmp_path / "scarce").rows
+    rows = lab.study("quickstart", last_wins([*small, *TWO]), out=tmp_path / "scarce").rows
     assert "Going on with 64 tokens" in capsys.readouterr().err
     assert figures(rows) == pytest.approx(figures(expected), rel=2e-3)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import alignment_lab as lab
-from alignment_lab.runs import Run
+from alignment_lab.runs.run import Run
 
 
 @pytest.fixture(params=sorted(path.name for path in (Path(__file__).parents[1] / "stored").iterdir()))
@@ -27,7 +27,7 @@ def rows_in(folder):
 def test_a_stored_study_goes_on_without_computing_anything_again(stored, monkeypatch):
     monkeypatch.setattr("alignment_lab.models.loading.Model.module", None)
     expected = rows_in("study")
-    assert figures(row for entry in Run("study").entries() for row in entry.rows) == figures(expected)
+    assert figures(row for each in Run("study").stored_rows() for row in each.rows) == figures(expected)
     assert figures(lab.study("study/recipe.yaml", out="study").rows) == pytest.approx(figures(expected))
 
 

@@ -12,12 +12,14 @@ import sys
 from multiprocessing import get_context
 from pathlib import Path
 
-import alignment_lab.commands.contests
 import torch
+from planned import last_wins
 
 import alignment_lab as lab
+import alignment_lab.commands.train
+import alignment_lab.report.results
 import alignment_lab.training.trainers
-from alignment_lab.commands import harness
+from alignment_lab.models import local
 
 ROOT, OVERRIDES = Path(sys.argv[1]), sys.argv[2:]
 SIGNALS = [signal.SIGKILL] * 10 + [signal.SIGTERM, signal.SIGINT]
@@ -42,7 +44,7 @@ def study(out, kill_at=None, how=None, disk=None, more=()):
     if disk:
         resource.setrlimit(resource.RLIMIT_FSIZE, (disk, disk))
     try:
-        lab.study("quickstart", [*OVERRIDES, *more], out=out)
+        lab.study("quickstart", last_wins([*OVERRIDES, *more]), out=out)
     except lab.LabError as error:
         sys.exit(3 if "Cannot write" in str(error) else str(error))
     except KeyboardInterrupt:
@@ -65,7 +67,7 @@ def stamps(name):
 
 def main():
     torch.set_num_threads(1)
-    harness._CPU_PART = 5
+    local._CPU_PART = 5
     assert together(("unbroken", {})) == [0]
     total = int((ROOT / "unbroken.changes").read_text())
     rng = random.Random(0)

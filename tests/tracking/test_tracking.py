@@ -5,6 +5,7 @@ import struct
 from types import SimpleNamespace
 
 import pytest
+from planned import last_wins
 from alignment_lab.contenders import Contender
 from made_up import MadeUp
 from wandb.proto.wandb_internal_pb2 import Record
@@ -96,7 +97,7 @@ def curves(runs):
 
 @pytest.fixture(scope="module")
 def overrides(small):
-    return [*small, "wandb.mode=offline", "schemes=sft-choice,dpo-format", "eval.tasks=word_picking"]
+    return last_wins([*small, "wandb.mode=offline", "schemes=sft-choice,dpo-format", "eval.tasks=word_picking"])
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +140,7 @@ def test_the_summary_run_holds_the_tables_the_figures_and_the_report(tracked):
     assert len(figures) == 3
     for path in figures:
         assert media(summary, f"figures/{path.stem}").read_bytes() == path.read_bytes()
-    assert "Findings" in media(summary, "report").read_text()
+    assert media(summary, "report").read_text()[:2000] == tracked.report.read_text()[:2000]
 
 
 def test_running_again_changes_nothing_and_track_rebuilds_what_is_lost(tracked, overrides, tmp_path):
@@ -155,7 +156,7 @@ def test_running_again_changes_nothing_and_track_rebuilds_what_is_lost(tracked, 
     files = {entry.path: entry.size for entry in artifact.manifest.contents}
     adapter = out / "adapters/sft-choice/seed-0/step-0003"
     assert files == {name: (adapter / name).stat().st_size for name in files}
-    assert sorted(files) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert sorted(files) == ["adapter_config.json", "adapter_model.safetensors", "adapter_training.json"]
 
 
 def test_the_usual_variables_work_and_neither_keys_nor_questions_leave(tmp_path, fresh_environment):
@@ -208,30 +209,3 @@ def test_a_wandb_failure_costs_no_training_and_track_makes_up_for_it(overrides, 
     lab.track(tmp_path)
     (run,) = offline_runs(tmp_path).values()
     assert len(series(run, "train/loss")) == 3
-
-
-def test_online_a_resumed_run_sends_just_the_points_that_the_server_lacks(tmp_path, monkeypatch):
-    """A stand-in for the client, which on resuming reports the next step as the real one does."""
-    received, capacity = [], [2]
-
-    def log(point, step, commit):
-        if len(received) == capacity[0]:
-            raise ConnectionError
-        assert step == len(received)
-        received.append(point["step"])
-
-    def ignore(*_, **__):
-        pass
-
-    def init(**_):
-        return SimpleNamespace(step=len(received), log=log, define_metric=ignore, finish=ignore, summary={})
-
-    monkeypatch.setattr("wandb.login", lambda **_: True)
-    monkeypatch.setattr("wandb.init", init)
-    tracker = Tracker(WandbConfig(mode="online"), MadeUp(tmp_path).run)
-    for last in (4, 6, 6):
-        with tracker.track(Contender("sft-format", 0), {}) as run:
-            for step in range(1, last + 1):
-                run.training_step({"step": step, "loss": 1 / step + last * 1e-9})
-        capacity[0] = 100
-    assert received == [1, 2, 3, 4, 5, 6]
