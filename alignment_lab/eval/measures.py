@@ -39,7 +39,7 @@ class Measurements:
 
     def to_json(self) -> dict[str, Any]:
         """Return the keys of a result row."""
-        row = {"n": self.n, **self.values, "predicted_letters": dict(self.predicted_letters)}
+        row: dict[str, Any] = {"n": self.n, **self.values, "predicted_letters": dict(self.predicted_letters)}
         if self.intervals:
             row["intervals"] = {key: list(ends) if ends else None for key, ends in self.intervals.items()}
         return row

@@ -14,7 +14,6 @@ from scipy.special import expit, log_softmax, softmax
 
 from alignment_lab.eval.measures import measure_scores
 from alignment_lab.eval.paired import Pair, paired_changes
-from alignment_lab.eval.registry import METRICS
 from alignment_lab.eval.scores import Scores
 
 POPULATION = 100_000
@@ -137,9 +136,9 @@ def study(scenario, n, rng):
     return [Pair(before, scores(*model_after(scenario, index, luck)), seed) for seed, luck in lucks]
 
 
-def coverage(scenario, n, trials):
+def coverage(scenario, n, trials, rng):
     """The share of intervals that hold the truth, by (metric, "single" or "paired")."""
-    rng, held = np.random.default_rng(n), {}
+    held = {}
     before, changes = true_values(scenario)
 
     def record(key, low, high, true):
@@ -174,7 +173,7 @@ def coverage(scenario, n, trials):
     ],
 )
 def test_every_interval_holds_the_truth_at_least_92_times_in_100(name, n):
-    shares = coverage(SCENARIOS[name], n, trials=200)
+    shares = coverage(SCENARIOS[name], n, trials=200, rng=np.random.default_rng(n))
     assert set(shares) == {(key, "single") for key in SINGLE} | {(key, "paired") for key in PAIRED}
     assert {key: share for key, share in shares.items() if share < 0.92} == {}
 
@@ -188,14 +187,16 @@ def test_a_rise_in_ece_of_a_fifth_is_shown_on_1000_questions():
 
 
 def print_table(sizes=(50, 500, 5000), trials=500):
-    """Print each interval's lowest coverage in any scenario."""
-    found = {n: [coverage(scenario, n, trials) for scenario in SCENARIOS.values()] for n in sizes}
-    columns = [(kind, n) for kind in ("single", "paired") for n in sizes]
-    print("| Metric |", " | ".join(f"{kind.capitalize()}, {n:,}" for kind, n in columns), "|")
-    print("| --- |" + " ---: |" * len(columns))
-    for key in [key for key in METRICS if key in SINGLE + PAIRED]:
-        shares = [[each[key, kind] for each in found[n] if (key, kind) in each] for kind, n in columns]
-        print(f"| `{key}` |", " | ".join(f"{min(each):.1%}" if each else "" for each in shares), "|")
+    """Print each interval's coverage at each size over all scenarios, and in its worst scenario."""
+    rng = np.random.default_rng(1)
+    found = [[coverage(scenario, n, trials, rng) for n in sizes] for scenario in SCENARIOS.values()]
+    print("| Metric | Interval |", *(f"{n:,} questions |" for n in sizes), "Worst scenario |")
+    print("| --- | --- |" + " ---: |" * (len(sizes) + 1))
+    for kind, keys in (("single", SINGLE), ("paired", PAIRED)):
+        for key in keys:
+            shares = np.array([[each[key, kind] for each in by_size] for by_size in found])
+            cells = [*shares.mean(axis=0), shares.mean(axis=1).min()]
+            print(f"| `{key}` | {kind} |", *(f"{cell:.1%} |" for cell in cells))
 
 
 if __name__ == "__main__":
