@@ -1,5 +1,5 @@
 """Post-hoc calibration. The methods take arrays of logits from any source, and import no torch."""
 
-from alignment_lab.calibration.methods import METHODS, Kde, Temperature, fit
+from alignment_lab.calibration.methods import METHODS, Isotonic, Kde, Temperature, fit
 
-__all__ = ["METHODS", "Kde", "Temperature", "fit"]
+__all__ = ["METHODS", "Isotonic", "Kde", "Temperature", "fit"]

@@ -9,11 +9,11 @@ of mapping, add that class to `Fit`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError, suggestion
@@ -81,7 +81,27 @@ class Kde(Config):
         return Calibrated(self.confidence(logits), None)
 
 
-Fit = Temperature | Kde
+class Isotonic(Config):
+    """Maps confidence through a curve that never falls: straight between its points, and flat beyond them."""
+
+    thresholds: list[float]
+    accuracies: list[Annotated[float, Field(ge=0, le=1)]]
+    caution: str | None = None
+
+    @model_validator(mode="after")
+    def _is_a_curve(self) -> Self:
+        if not 0 < len(self.thresholds) == len(self.accuracies) or sorted(self.thresholds) != self.thresholds:
+            raise ValueError("thresholds must be in rising order, each with one accuracy. Fit it again.")
+        return self
+
+    def confidence(self, logits: ArrayLike) -> Floats:
+        return np.interp(_top_confidence(logits), self.thresholds, self.accuracies).clip(0, 1)
+
+    def apply(self, logits: ArrayLike) -> Calibrated:
+        return Calibrated(self.confidence(logits), None)
+
+
+Fit = Temperature | Kde | Isotonic
 
 
 def temperature_of(fit: Fit) -> float | None:
@@ -131,7 +151,7 @@ def fit(
 ) -> Fit:
     """Fit one of `METHODS` to the aligned model's `logits`.
 
-    `temperature` and `kde` need the (N,) `answers`, from 0. `base-kl` and `daca` need the pre-trained
+    `temperature`, `kde` and `isotonic` need the (N,) `answers`, from 0. `base-kl` and `daca` need the base
     model's (N, K) `base_logits` for the same questions and options. `none` and `constant` need nothing.
     """
     if method not in METHODS:
@@ -179,6 +199,15 @@ def _fit_kde(logits: Floats, one_hot: Floats) -> Kde:
     return Kde(right=right, wrong=wrong, caution=_caution_if_all_alike(correct))
 
 
+def _fit_isotonic(logits: Floats, one_hot: Floats) -> Isotonic:
+    from sklearn.isotonic import IsotonicRegression  # Slow to import, and applying a fit does not need it.
+
+    correct = _is_correct(logits, one_hot)
+    curve = IsotonicRegression(y_min=0, y_max=1).fit(_top_confidence(logits), correct)
+    thresholds, accuracies = curve.X_thresholds_.tolist(), curve.y_thresholds_.tolist()
+    return Isotonic(thresholds=thresholds, accuracies=accuracies, caution=_caution_if_all_alike(correct))
+
+
 _ENTRIES = [
     Method(
         "none",
@@ -215,6 +244,13 @@ _ENTRIES = [
         "base",
         "Fits a temperature as base-kl does, but only on examples where both models pick the same answer.",
         _fit_daca,
+    ),
+    Method(
+        "isotonic",
+        "labels",
+        "Maps confidence to accuracy along the rising curve that best fits the labelled examples.",
+        _fit_isotonic,
+        default=False,
     ),
 ]
 

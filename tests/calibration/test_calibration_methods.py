@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, rel_entr, softmax
 
-from alignment_lab.calibration import METHODS, Kde, Temperature, fit
+from alignment_lab.calibration import METHODS, Isotonic, Kde, Temperature, fit
 from alignment_lab.calibration.methods import Fit, temperature_of
 from alignment_lab.calibration.orders import heads, orders
 from alignment_lab.errors import LabError
@@ -164,3 +164,26 @@ def test_the_fits_in_released_calibrators_still_load():
     for each in stored:
         fits = TypeAdapter(dict[str, Fit]).validate_python(each["fits"])
         assert {name: fitted.model_dump() for name, fitted in fits.items()} == each["fits"]
+
+
+def test_isotonic_pools_the_examples_that_are_out_of_order():
+    fitted = fit(
+        "isotonic", two_options(0.6, 0.7, 0.8, 0.9), answers=[1, 0, 1, 0]
+    )  # wrong, right, wrong, right
+    asked = two_options(0.55, 0.65, 0.75, 0.85, 0.99)
+    assert fitted.confidence(asked) == pytest.approx([0, 0.25, 0.5, 0.75, 1])
+    assert fitted.caution is None
+
+
+def test_isotonic_on_one_example_is_constant_and_says_so():
+    fitted = fit("isotonic", two_options(0.7), answers=[0])
+    assert fitted.confidence(two_options(0.5, 0.9)).tolist() == [1, 1]
+    assert "every example was right" in fitted.caution
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "accuracies"), [([], []), ([0.5], [0, 1]), ([0.9, 0.5], [0, 1]), ([0.5], [2])]
+)
+def test_a_damaged_isotonic_curve_is_refused(thresholds, accuracies):
+    with pytest.raises(ValueError, match=r"Fit it again|less than or equal to 1"):
+        Isotonic(thresholds=thresholds, accuracies=accuracies)
