@@ -51,9 +51,10 @@ def device_map(device: str) -> str | dict[str, Any]:
     return {"": torch.cuda.current_device() if device == "cuda" else device}
 
 
-def refuse_offloading(module: torch.nn.Module, name: str) -> None:
+def refuse_offloading(module: torch.nn.Module, name: str, device: str) -> None:
     """Refuse layers that were spilled to the CPU or the disk. LoRA weights on them would never load."""
-    if spilled := [key for key, weight in module.named_parameters() if weight.is_meta]:
+    elsewhere = ("meta", "cpu") if device == "split" else ("meta",)  # accelerate leaves a stub on "meta"
+    if spilled := [key for key, weight in module.named_parameters() if weight.device.type in elsewhere]:
         raise LabError(
             f"{name} has {len(spilled)} weights offloaded to the CPU or the disk, such as {spilled[0]}, "
             "which can make its scores wrong. Make it fit: use more GPUs, or the precision int8 or nf4."

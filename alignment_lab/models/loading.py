@@ -113,7 +113,7 @@ class Model:
             devices.warn_of_unusable_gpu()
         say(f"Loading {self.name} on {self.device} in {self.precision}.")
         module = self._load_weights().eval().requires_grad_(False)
-        devices.refuse_offloading(module, self.name)
+        devices.refuse_offloading(module, self.name, self.device)
         keep_4bit_trainable(module)
         set_4bit_compute_dtype(module, self.precision.dtype)
         use_weight_only_int8(module)
@@ -248,7 +248,7 @@ class _ModelInMemory(Model):
         self.module, self.config, self.commit = module, module.config, None
         self.settings, self.name = config, config.name or module.name_or_path or type(module).__name__
         self._require_decoder()
-        devices.refuse_offloading(module, self.name)
+        devices.refuse_offloading(module, self.name, module.device.type)
         self.tokenizer = deepcopy(tokenizer)  # encoding resets a tokenizer's padding and truncation
         self.device, self.precision = module.device.type, Precision.of(module)
         self.budget = TokenBudget(config.token_budget)

@@ -74,8 +74,8 @@ class SpecialTokens:
             if token["content"] in self._spellings:
                 token["content"] = _renamed(token["content"])
         backend = Tokenizer.from_str(json.dumps(description | {"truncation": None, "padding": None}))
-        added = description["added_tokens"]
-        return backend, {backend.token_to_id(token["content"]): token["id"] for token in added}
+        new_ids = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+        return backend, {new_ids[token["content"]]: token["id"] for token in description["added_tokens"]}
 
 
 def special_tokens(tokenizer: Any) -> SpecialTokens:

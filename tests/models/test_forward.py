@@ -10,7 +10,8 @@ from peft import LoraConfig, get_peft_model
 
 from alignment_lab.models.fast import linear, llama
 from alignment_lab.models.fast.architectures import SHARING_FAMILIES, sharing_length
-from alignment_lab.models.fast.forward import next_token_logits
+from alignment_lab.models.fast.check import check_fast_path
+from alignment_lab.models.fast.forward import ForwardPath, next_token_logits, path_of
 from alignment_lab.models.fast.prefix_tree import PrefixTree
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -69,6 +70,8 @@ def ours(model, contexts, row_tokens=512):
 
 
 def assert_equals_plain(model, row_tokens):
+    check_fast_path(model)
+    assert path_of(model) is ForwardPath.SHARED
     contexts = branching_contexts()
     expected = torch.stack([plain_logprobs(model, context)[-1] for context in contexts])
     for size in row_tokens:
@@ -82,6 +85,13 @@ def test_every_family_that_shares_prefixes_equals_its_plain_forward(family):
     model = tiny_network(family, **OPTIONS.get(family, {}))
     assert sharing_length(model) > 32
     assert_equals_plain(model, row_tokens=[7, 512])
+
+
+@pytest.mark.parametrize("family", sorted(SHARING_FAMILIES))
+def test_every_family_passes_the_check_at_load_in_half_precision(family):
+    model = tiny_network(family, dtype=torch.bfloat16, **OPTIONS.get(family, {}))
+    check_fast_path(model)
+    assert path_of(model) is ForwardPath.SHARED
 
 
 LLAMA_3_ROPE = {
