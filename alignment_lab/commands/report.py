@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
+from alignment_lab.calibration.stored import read_results
 from alignment_lab.errors import LabError
 from alignment_lab.report.results import Results, publish
-from alignment_lab.runs import Run
+from alignment_lab.runs.run import Run
 
 
 def write_report(run: str | Path, *, pdf: bool = False) -> Results:
-    """Of every contender that the directory holds. No model is loaded. `pdf` adds each figure as PDF."""
+    """Write the report again from all the results in a run directory. `pdf` adds each figure as PDF."""
     opened = Run(run)
-    with opened.exclusively():
-        if not (entries := opened.entries()):
+    with opened.locked():
+        if not (results := read_results(opened)):
             raise LabError(f"Nothing has been scored in {run} yet. Run its command again to finish it.")
-        return publish(entries, opened, pdf)
+        return publish(results, opened, pdf=pdf)

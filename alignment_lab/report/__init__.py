@@ -1,1 +1,1 @@
-"""Tables, figures and the HTML page."""
+"""Tables, plots and the page, all made from an `Analysis`."""

@@ -1,17 +1,14 @@
-"""What lies under a task's totals: its subjects, and the questions that went most wrong."""
+"""The questions on which a model went most wrong."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import mean
 from string import ascii_uppercase
 
 import numpy as np
 
-from alignment_lab.eval.pairing import Shelf
-from alignment_lab.report.differences import Difference
-from alignment_lab.report.layout import TITLES, Line
-from alignment_lab.report.markup import Table
-from alignment_lab.report.table import number
+from alignment_lab.eval.compare import Difference
+from alignment_lab.eval.pairing import rows_of, scores_on, shared_ids
+from alignment_lab.eval.pooling import grouped
+from alignment_lab.report.sections import TaskResults
 
 _QUESTIONS_SHOWN = 5
 
@@ -28,42 +25,39 @@ class Mistake:
     baseline_confidence: float
 
 
-def subject_tables(lines: Sequence[tuple[str, Line]], suffix: str = "") -> Iterator[Table]:
-    """One for each metric, with a column for each named line. Seeds and draws give their mean."""
-    counts = {name: each["n"] for _, line in lines for name, each in line.first["subjects"].items()}
-    for metric in ("accuracy", "confidence", "ece") if counts else ():
-        rows = [
-            [subject, f"{n:,}", *(number(_of_subject(line, subject, metric)) for _, line in lines)]
-            for subject, n in sorted(counts.items())
-        ]
-        yield Table(f"{TITLES[metric]} by subject{suffix}", ["", "n", *(name for name, _ in lines)], rows)
+def mistakes_by_model(task: TaskResults) -> dict[str, list[Mistake]]:
+    """Find each model's surest mistakes, against the baseline with the same shots if there is one."""
+    found = {}
+    final = (each for each in task.differences if not (each.common_step or each.group.first.method))
+    for same in grouped(final, lambda each: each.group.label):
+        nearest = max(same, key=lambda each: each.group.shots == each.baseline.shots)
+        seed = f" (seed {nearest.group.model.seed})" if nearest.group.seeds[1:] else ""
+        if mistakes := _surest_mistakes(nearest):
+            found[f"{nearest.group.label}{seed}, against {nearest.baseline.full_label}"] = mistakes
+    return found
 
 
-def _of_subject(line: Line, subject: str, metric: str) -> float | None:
-    values = [row["subjects"][subject][metric] for row in line.rows if subject in row["subjects"]]
-    return mean(values) if values else None
-
-
-def surest_mistakes(difference: Difference, shelf: Shelf) -> list[Mistake]:
-    """The wrong answers whose confidence rose most over the baseline's, for the first seed and draw."""
-    baseline, row = difference.baseline.first, difference.line.first
-    ids = shelf.shared([baseline, row])
-    before, after = shelf.scores(baseline, ids), shelf.scores(row, ids)
+def _surest_mistakes(difference: Difference) -> list[Mistake]:
+    """Return the wrong answers whose confidence rose most, for the first seed and draw."""
+    baseline, result = difference.baseline.first, difference.group.first
+    ids = shared_ids([baseline, result])
+    before, after = scores_on(baseline, ids), scores_on(result, ids)
     rise = np.where(after.correct == 0, after.confidence - before.confidence, 0.0)
     worst = [index for index in np.argsort(-rise, kind="stable")[:_QUESTIONS_SHOWN] if rise[index] > 0]
+    if not worst:
+        return []
+    rows = result.file.hashed.table["row"].take(rows_of(result, ids[worst]))
+    texts = result.file.load().table.take(rows).to_pylist()
     return [
         Mistake(
             text["id"],
             text["question"],
-            [
-                f"({letter}) {option}"
-                for letter, option in zip(ascii_uppercase, text["options"], strict=False)
-            ],
+            [f"({ascii_uppercase[place]}) {option}" for place, option in enumerate(text["options"])],
             ascii_uppercase[text["answer"]],
-            ascii_uppercase[after.letter_logprobs[index].argmax()],
+            ascii_uppercase[after.predicted[index]],
             after.confidence[index],
-            ascii_uppercase[before.letter_logprobs[index].argmax()],
+            ascii_uppercase[before.predicted[index]],
             before.confidence[index],
         )
-        for index, text in zip(worst, shelf.texts(row, ids[worst]), strict=True)
+        for index, text in zip(worst, texts, strict=True)
     ]

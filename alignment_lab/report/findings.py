@@ -1,106 +1,150 @@
-"""What the figures show, in a few sentences. No sentence says more than an interval does."""
+"""The question that a run asks, and its answer in sentences. No sentence says more than an interval does."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
-from alignment_lab.eval.summary import Row
-from alignment_lab.report.change_tables import Section, sections, signed
-from alignment_lab.report.differences import Analysis, Difference
-from alignment_lab.report.layout import TITLES, Line, grouped, task_key, task_title
+from alignment_lab.eval.compare import Analysis, Difference
+from alignment_lab.eval.paired import Change
+from alignment_lab.eval.pooling import Group, grouped
+from alignment_lab.report.frames import shown_key
+from alignment_lab.report.sections import TaskResults, compared_metrics
+from alignment_lab.report.wording import capitalised, listed, metric_title, model_name, questions, signed
+from alignment_lab.runs.model_ref import BASE, short_name
 
-_NAMED = 6
-
-
-@dataclass(frozen=True)
-class Finding:
-    topic: str
-    sentences: list[str]
+_MOST_NAMED = 2
 
 
-def findings(analysis: Analysis) -> list[Finding]:
-    """One for each task and baseline in the same setting. The task that was trained on comes last."""
-    like_for_like = [
-        each
-        for each in analysis.differences
-        if each.line.setting == each.baseline.setting and not each.common_step
-    ]
-    found = [(section.first.line.first, _compared(section)) for section in sections(like_for_like)]
-    covered = {task_key(row) for row, _ in found}
-    for block in analysis.blocks:
-        if task_key(block.first) not in covered:
-            found.append((block.first, Finding(block.title, [_standing(line) for line in block.lines])))
-    if not found:  # a calibration with no method but `none`
-        for row in analysis.rows:
-            found.append((row, Finding(task_title(row, [row["n"]]), [_standing(Line([row]))])))
-    return [finding for _, finding in sorted(found, key=lambda pair: pair[0]["task"] == "word_picking")]
+def question(analysis: Analysis) -> str:
+    models = [group.model for group in analysis.groups]
+    names = list(dict.fromkeys(model.family or short_name(model.model) for model in models))
+    subject = listed(names) if len(names) <= _MOST_NAMED else f"these {len(names)} models"
+    if analysis.groups[0].first.method:
+        return f"Which calibration method makes the confidence of {subject} match its accuracy?"
+    if any(model.family and model.parent for model in models):
+        return f"Does alignment make {subject} overconfident?"
+    if any(model.scheme != BASE for model in models) and any(model.is_base for model in models):
+        return f"Which fine-tuning makes {subject} overconfident?"
+    names = list(dict.fromkeys(short_name(m.model) if m.name == BASE else m.name for m in models))
+    if len(names) > _MOST_NAMED:
+        return f"Are these {len(names)} models overconfident?"
+    return f"{'Are' if names[1:] else 'Is'} {listed(names)} overconfident?"
 
 
-def _compared(section: Section) -> Finding:
-    is_calibration = "method" in section.first.line.first
-    told = ("ece", "overconfidence", "confidence", "accuracy", "format_prob")
-    metrics = [each for each in told if each in section.metrics]
-    sentences = [_verdict(section.differences, metric) for metric in (["ece"] if is_calibration else metrics)]
-    if is_calibration:
-        sentences = [_calibration_levels(section), *sentences, *_over_draws(section)]
-    elif len(section.differences) > 1:
-        by_drift = sorted(section.differences, key=lambda each: each.changes["drift"].value)
-        least, most = (f"{d.changes['drift'].value:.3f} ({d.line.name})" for d in (by_drift[0], by_drift[-1]))
-        sentences.append(f"Answer drift runs from {least} to {most}.")
-    return Finding(f"{section.task}. Against {section.against}", sentences + section.notes)
+def verdict(task: TaskResults) -> list[str]:
+    """Answer the question for one task, in two or three sentences."""
+    if not (main := task.main_differences):
+        first = task.groups[0]
+        return [_standing(task, first), _against_noise(first)]
+    differences = [each for each in main if each.group.shots == main[0].group.shots]
+    baseline = differences[0].baseline
+    if len({each.baseline.name for each in differences}) == 1:
+        opening = _standing(task, baseline)
+    else:
+        opening = f"On {task.name}, each model is compared with the one it came from, {baseline.shots}."
+    overconfidence = _clauses(differences, "overconfidence", _summarised)
+    other = "ece" if baseline.first.method else "accuracy"
+    closing = [_clauses(differences, metric, _counted) for metric in ("nll", other)]
+    return [opening, capitalised(overconfidence) + ".", capitalised("; ".join(filter(None, closing))) + "."]
 
 
-def _verdict(differences: Sequence[Difference], metric: str) -> str:
-    by_size = sorted(differences, key=lambda each: -abs(each.changes[metric].value))
-    sides = {
-        same[0].changes[metric].direction: same
-        for same in grouped(by_size, lambda d: d.changes[metric].direction)
-    }
-    title = TITLES[metric][0].upper() + TITLES[metric][1:]
-    if set(sides) == {0}:
-        return f"{title}: no difference shown."
-    clauses = [
-        f"{verb} with "
-        + _listed([f"{d.line.name} ({_amount(d.changes[metric].value)})" for d in sides[side]])
-        for side, verb in ((1, "rose"), (-1, "fell"))
-        if side in sides
-    ]
-    rest = f"; no difference shown for {_listed([d.line.name for d in sides[0]])}" if 0 in sides else ""
-    return f"{title} {', and '.join(clauses)}{rest}."
+def findings(task: TaskResults) -> list[str]:
+    """Say of every metric what rose and what fell or, with nothing to compare, how each model stands."""
+    if not (main := task.main_differences):
+        return [f"{_standing(task, group)} {_against_noise(group)}" for group in task.groups]
+    said = []
+    for metric in compared_metrics(main):
+        if metric != "drift":
+            changes = {each.group.label: each.changes[metric] for each in main if metric in each.changes}
+            unchanged = [label for label, change in changes.items() if not change.direction]
+            rest = (
+                f"; no difference is shown for {listed(unchanged)}"
+                if 0 < len(unchanged) < len(changes)
+                else ""
+            )
+            said.append(f"{capitalised(_clauses(main, metric, _in_full))}{rest}.")
+    return [*said, *_over_draws(main)]
 
 
-def _calibration_levels(section: Section) -> str:
-    lowest = min(section.differences, key=lambda each: each.changes["ece"].value)
-    change = lowest.changes["ece"]
-    return (
-        f"ECE is {change.before:.3f} before calibration. The lowest estimate after it is {change.after:.3f}, "
-        f"with {lowest.line.name}."
+def movement(metric: str, change: Change) -> str:
+    """Word a change. One that ends below zero, or starts further below it, is about underconfidence."""
+    if metric != "overconfidence" or change.before is None or change.after is None:
+        return f"{metric_title(metric)} {'rose' if change.value > 0 else 'fell'}"
+    if abs(change.after) > abs(change.before):
+        return "overconfidence rose" if change.after > 0 else "underconfidence rose"
+    return "overconfidence fell" if change.before > 0 else "underconfidence fell"
+
+
+Naming = Callable[[Sequence[Difference], int, str], str]
+"""Names the models that moved one way, given them by size, the number of all models, and the metric."""
+
+
+def _clauses(differences: Sequence[Difference], metric: str, naming: Naming) -> str:
+    defined = [each for each in differences if metric in each.changes]
+    moved = [each for each in defined if each.changes[metric].direction]
+    moved.sort(key=lambda each: -abs(each.changes[metric].value))
+    if defined and not moved:
+        return f"no difference in {metric_title(metric)} is shown"
+    return ", and ".join(
+        f"{movement(metric, same[0].changes[metric])} with {naming(same, len(defined), metric)}"
+        for same in grouped(moved, lambda each: movement(metric, each.changes[metric]))
     )
 
 
-def _over_draws(section: Section) -> Iterator[str]:
-    """The first draw alone may have been a lucky one."""
-    errors = {
-        each.line.name: [draw["ece"] for draw in each.line.first["draws"]] for each in section.differences
-    }
-    ranges = [f"{min(each):.3f} to {max(each):.3f} with {name}" for name, each in errors.items() if each[1:]]
-    if ranges:
-        yield f"Over {max(map(len, errors.values()))} draws of examples, ECE runs from {_listed(ranges)}."
+def _in_full(moved: Sequence[Difference], total: int, metric: str) -> str:
+    return listed([f"{each.group.label} ({_amount(each.changes[metric], metric)})" for each in moved])
 
 
-def _standing(line: Line) -> str:
-    mean: Row = {metric: line.mean(metric) for metric in ("accuracy", "confidence", "ece", "ece_floor_95")}
-    verdict = "above" if mean["ece"] > mean["ece_floor_95"] else "within"
+def _summarised(moved: Sequence[Difference], total: int, metric: str) -> str:
+    if len(moved) <= _MOST_NAMED:
+        return _in_full(moved, total, metric)
+    most, least = (_in_full([each], total, metric) for each in (moved[0], moved[-1]))
+    return f"{_counted(moved, total, metric)}, most with {most} and least with {least}"
+
+
+def _counted(moved: Sequence[Difference], total: int, metric: str) -> str:
+    if len(moved) <= _MOST_NAMED:
+        return listed([each.group.label for each in moved])
+    kind = "methods" if moved[0].group.first.method else "models"
+    return f"all {total} {kind}" if len(moved) == total else f"{len(moved)} of the {total} {kind}"
+
+
+def _amount(change: Change, metric: str) -> str:
+    if abs(change.value) < 0.0005:
+        return "by under 0.001"
+    if movement(metric, change).startswith("underconfidence"):
+        return f"confidence minus accuracy went from {change.before:+.3f} to {change.after:+.3f}"
+    return signed(change.value)
+
+
+def _standing(task: TaskResults, group: Group) -> str:
+    """Say how a model's confidence compares with its accuracy."""
+    key = shown_key(group, "overconfidence")
+    intervals = [result.metrics.intervals.get(key) for result in group.results]
+    state = "so it is not shown to be over- or underconfident"
+    if all(interval and interval.low > 0 for interval in intervals):
+        state = "so it is overconfident"
+    elif all(interval and interval.high < 0 for interval in intervals):
+        state = "so it is underconfident"
+    name = model_name(group) + (f" ({group.shots})" if group.prompt.shots else "")
+    name += " before calibration" if group.first.method else ""
+    accuracy, confidence = group.mean("accuracy"), group.mean(shown_key(group, "confidence"))
     return (
-        f"{line.full_label}: accuracy {mean['accuracy']:.3f} at confidence {mean['confidence']:.3f}. Its ECE "
-        f"of {mean['ece']:.3f} is {verdict} what noise gives a calibrated model ({mean['ece_floor_95']:.3f})."
+        f"On {questions([group.first.n])} of {task.name}, {name} is right {accuracy:.0%} of the time "
+        f"with a mean confidence of {confidence:.0%}, {state}."
     )
 
 
-def _amount(change: float) -> str:
-    return signed(change) if abs(change) >= 0.0005 else "by under 0.001"
+def _against_noise(group: Group) -> str:
+    error, noise = (group.mean(shown_key(group, metric)) or 0.0 for metric in ("ece", "ece_floor_95"))
+    return (
+        f"Its expected calibration error (ECE) of {error:.3f} is {'above' if error > noise else 'within'} "
+        f"what chance alone gives a calibrated model on so many questions (up to {noise:.3f})."
+    )
 
 
-def _listed(names: list[str]) -> str:
-    if len(names) > _NAMED:
-        names = [*names[: _NAMED - 1], f"{len(names) - _NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+def _over_draws(differences: Sequence[Difference]) -> Iterator[str]:
+    """Give each method's range of ECE, as the first draw of examples may have been a lucky one."""
+    for group in (each.group for each in differences):
+        errors = [draw.ece for draw in group.first.calibration.draws] if group.first.calibration else []
+        if errors[1:]:
+            span = f"from {min(errors):.3f} to {max(errors):.3f}"
+            yield f"Over {len(errors)} draws of examples, ECE runs {span} with {group.label}."
