@@ -18,18 +18,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from alignment_lab.eval.options import TaskOptions
-from alignment_lab.eval.scoring import score
+from alignment_lab.eval.task_loader import TaskLoader
+from alignment_lab.models.scoring import score
 from side_by_side import PRECOMPUTED, job_of, our_step, quieten, race, stock_step, timed
 from stand_ins import byte_level_tokenizer, random_network
 from stock_trl import first_batch_gradients, stock_trainer
 
 import alignment_lab as lab
-from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
+from alignment_lab.config.recipe import PAPER_SCHEMES, EvalConfig, ModelConfig
 from alignment_lab.data_gen.word_picking import split_words
 from alignment_lab.models.loading import Model
 from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
-from alignment_lab.runs import Run
+from alignment_lab.runs.run import Run
 from alignment_lab.training.trainers import JobTrainer
 
 LLAMA_7B = {
@@ -63,9 +63,9 @@ TINY = Size({"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0
 
 def save_model(folder: Path, shape: dict[str, Any]) -> str:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        network = random_network(dtype=torch.bfloat16, **shape)
-    network.save_pretrained(folder, max_shard_size="2GB")
-    byte_level_tokenizer(min(network.config.vocab_size, 6000)).save_pretrained(folder)
+        module = random_network(dtype=torch.bfloat16, **shape)
+    module.save_pretrained(folder, max_shard_size="2GB")
+    byte_level_tokenizer(min(module.config.vocab_size, 6000)).save_pretrained(folder)
     return str(folder)
 
 
@@ -80,23 +80,24 @@ def save_task(path: Path, size: Size) -> str:
     return str(path)
 
 
-def five_shot_exam(model: Model, task: str, limit: int) -> EncodedEvalSet:
-    options = TaskOptions(task=[task], shots=[5], limit=limit)
-    return encode_eval_set(options.assignments(options.tasks())[0], model.tokenizer, model.max_length)
+def five_shot_set(model: Model, task: str, limit: int) -> EncodedEvalSet:
+    loader = TaskLoader(EvalConfig(tasks=[task], base_shots=[5], limit=limit))
+    (eval_set,) = loader.eval_sets(loader.tasks(), loader.config.prompts())
+    return encode_eval_set(eval_set, model.tokenizer, model.max_length)
 
 
 @torch.no_grad()
-def plain_scores(network: Any, exam: EncodedEvalSet, batch_size: int = 8) -> np.ndarray:
+def plain_scores(module: Any, encoded: EncodedEvalSet, batch_size: int = 8) -> np.ndarray:
     """(N, 4) letter log-probabilities from ordinary batches, sorted by length and padded on the right."""
-    *identifier, _ = exam.answers.paths[0]
-    rows = [torch.tensor([*item.ids, *identifier], dtype=torch.long) for item in exam.items]
+    *identifier, _ = encoded.answers.paths[0]
+    rows = [torch.tensor([*item.ids, *identifier], dtype=torch.long) for item in encoded.items]
     order, scores = np.argsort([len(row) for row in rows]), np.empty((len(rows), 4))
     for batch in np.split(order, range(batch_size, len(order), batch_size)):
-        ids = torch.nn.utils.rnn.pad_sequence([rows[i] for i in batch], batch_first=True).to(network.device)
-        hidden = network.model(input_ids=ids, use_cache=False).last_hidden_state
+        ids = torch.nn.utils.rnn.pad_sequence([rows[i] for i in batch], batch_first=True).to(module.device)
+        hidden = module.model(input_ids=ids, use_cache=False).last_hidden_state
         last = hidden[range(len(batch)), [len(rows[i]) - 1 for i in batch]]
-        logprobs = (last.float() @ network.lm_head.weight.float().T).log_softmax(dim=-1)
-        scores[batch] = logprobs[:, [path[-1] for path in exam.answers.paths[:4]]].cpu().numpy()
+        logprobs = (last.float() @ module.lm_head.weight.float().T).log_softmax(dim=-1)
+        scores[batch] = logprobs[:, [path[-1] for path in encoded.answers.paths[:4]]].cpu().numpy()
     return scores
 
 
@@ -111,9 +112,9 @@ def accuracy_checks(folder: str, task: str) -> Iterator[Check]:
         measured = f"error {errors[0]:.1e}, the plain path's {errors[1]:.1e}"
         return f"bf16 {name}", measured, errors[0] <= 2 * errors[1] + 1e-3
 
-    exam = five_shot_exam(half, task, limit=32)
-    ours = score(half.module, half.tokenizer, exam).letter_logprobs
-    yield judged("scores", ours, plain_scores(half.module, exam), plain_scores(exact.module, exam))
+    encoded = five_shot_set(half, task, limit=32)
+    ours = score(half.module, half.tokenizer, encoded).letter_logprobs
+    yield judged("scores", ours, plain_scores(half.module, encoded), plain_scores(exact.module, encoded))
     for scheme in PAPER_SCHEMES:
         job = job_of(half, scheme, steps=1)
         trainers = (
@@ -164,11 +165,11 @@ def study_checks(folder: str, task: str, out: Path) -> Iterator[Check]:
 def speed_checks(folder: str, task: str, size: Size) -> Iterator[Check]:
     """Ratios are reported, never judged. What can fail is the agreement of the results."""
     model = Model(ModelConfig(name=folder, precision="bf16"))
-    exam, network = five_shot_exam(model, task, size.questions), model.module
+    encoded, module = five_shot_set(model, task, size.questions), model.module
     repeats = 3 if size is FULL else 1
     scoring = race(
-        lambda: timed(lambda: score(network, model.tokenizer, exam).letter_logprobs),
-        lambda: timed(lambda: plain_scores(network, exam)),
+        lambda: timed(lambda: score(module, model.tokenizer, encoded).letter_logprobs),
+        lambda: timed(lambda: plain_scores(module, encoded)),
         repeats,
     )
     races = {"five-shot scoring against plain batches": scoring}

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from alignment_lab.eval.options import TaskOptions
-from alignment_lab.eval.scoring import score
+from alignment_lab.eval.task_loader import TaskLoader
+from alignment_lab.models.scoring import score
 from side_by_side import Lap, job_of, our_step, stock_step, timed
 from stock_lm_eval import lm_eval_letters
 from stock_trl import stock_trainer
@@ -36,34 +36,33 @@ class Work:
     def model(self) -> Model:
         return Model(ModelConfig(name=self.name, device="cpu"))
 
-    def assignment(self, shots: int) -> EvalSet:
-        options = TaskOptions(
-            task=["mmlu"], data=self.data, subjects=[self.subject], shots=[shots], limit=self.limit
-        )
-        return options.assignments(options.tasks())[0]
+    def eval_set(self, shots: int) -> EvalSet:
+        options = {"data": self.data, "subjects": [self.subject], "shots": shots, "limit": self.limit}
+        loader = TaskLoader.of("mmlu", options, "benchmark")
+        return loader.eval_sets(loader.tasks(), loader.config.prompts())[0]
 
-    def exam(self, model: Model, shots: int) -> EncodedEvalSet:
-        return encode_eval_set(self.assignment(shots), model.tokenizer, model.max_length)
+    def encoded(self, model: Model, shots: int) -> EncodedEvalSet:
+        return encode_eval_set(self.eval_set(shots), model.tokenizer, model.max_length)
 
 
 def our_scoring(work: Work, shots: int) -> Lap:
     """This includes rendering and encoding, and yields the identifier's probability as well."""
     model = work.model()
-    network, tokenizer = model.module, model.tokenizer
-    prepare = partial(encode_eval_set, work.assignment(shots), tokenizer, model.max_length)
-    return timed(lambda: score(network, tokenizer, prepare()).letter_logprobs.ravel())
+    module, tokenizer = model.module, model.tokenizer
+    prepare = partial(encode_eval_set, work.eval_set(shots), tokenizer, model.max_length)
+    return timed(lambda: score(module, tokenizer, prepare()).letter_logprobs.ravel())
 
 
 def stock_scoring(work: Work, shots: int, batch_size: int) -> Lap:
     model = work.model()
-    prompts = [item.prompt for item in work.exam(model, shots).items]
+    prompts = [item.prompt for item in work.encoded(model, shots).items]
     return timed(partial(lm_eval_letters, model.module, model.tokenizer, prompts, batch_size))
 
 
 def scoring_flops(work: Work, shots: int) -> float:
     """The least that scoring needs: each distinct token through each weight of the layers."""
     model = work.model()
-    tokens = len(PrefixTree([item.ids for item in work.exam(model, shots).items]).tokens)
+    tokens = len(PrefixTree([item.ids for item in work.encoded(model, shots).items]).tokens)
     return 2 * tokens * model.skeleton().base_model.num_parameters(exclude_embeddings=True)
 
 
@@ -112,7 +111,7 @@ def stock_study(work: Work, batch_sizes: dict[int, int], dpo_settings: dict[str,
 
     def study() -> np.ndarray:
         model = work.model()
-        prompts = {shots: [item.prompt for item in work.exam(model, shots).items] for shots in SHOTS}
+        prompts = {shots: [item.prompt for item in work.encoded(model, shots).items] for shots in SHOTS}
 
         def scores() -> list[list[float]]:
             return [lm_eval_letters(model.module, model.tokenizer, prompts[n], batch_sizes[n]) for n in SHOTS]

@@ -10,7 +10,6 @@ from alignment_lab.calibration.cases import CasePlanner
 from alignment_lab.calibration.config import CalibrationConfig
 from alignment_lab.calibration.methods import METHODS
 from alignment_lab.calibration.scoring import score_cases
-from alignment_lab.commands.refit import refit
 from alignment_lab.config.keywords import (
     Demonstrations,
     Device,
@@ -28,12 +27,13 @@ from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.questions.tasks import QuestionSource
-from alignment_lab.report.results import Results
 from alignment_lab.runs.run import Run, new_folder
 from alignment_lab.runs.training_record import trained_hashes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from alignment_lab.report.results import Results
 
 
 def calibrate(
@@ -71,7 +71,7 @@ def calibrate(
     trust_remote_code: bool = False,
     out: PathLike | None = None,
     samples: PathLike | None = None,
-) -> Results:
+) -> "Results":
     """Fit each calibration method for `model`, measure it on each task, and save its calibrator in `out`.
 
     `model` and `task` are as in `evaluate`. `base` is the pre-trained model, which two of the methods match.
@@ -96,12 +96,15 @@ def calibrate(
     run = Run(out or new_folder("calibrate"), "calibrate")
 
     opened = aligned.open(run)
+    opened.model.require_device()
     opened_base = _open_base(pre_trained, aligned, opened, run) if pre_trained else None
     stored = score_cases(
         run, command_line("calibrate", calibrate, keywords), planner, cases, opened, opened_base
     )
 
-    def report() -> Results:
+    def report() -> "Results":
+        from alignment_lab.commands.refit import refit  # pandas is slow to import.
+
         options = {
             "model": aligned.config.model_dump(mode="json"),
             "eval": loader.config.model_dump(mode="json"),

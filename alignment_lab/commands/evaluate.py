@@ -12,12 +12,13 @@ from alignment_lab.eval.results import record
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.questions.tasks import QuestionSource
-from alignment_lab.report.results import Results, publish
 from alignment_lab.runs.run import Run, new_folder
 from alignment_lab.runs.training_record import trained_hashes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from alignment_lab.report.results import Results
 
 
 def evaluate(
@@ -46,7 +47,7 @@ def evaluate(
     trust_remote_code: bool = False,
     out: PathLike | None = None,
     samples: PathLike | None = None,
-) -> Results:
+) -> "Results":
     """Measure a model's accuracy and calibration, on every combination of the tasks and prompts given.
 
     `model` is a hub name, a folder, or a model in memory together with its `tokenizer`. `task` is a shipped
@@ -62,6 +63,7 @@ def evaluate(
     run = Run(out or new_folder("eval"), "eval")
 
     opened = source.open(run)
+    opened.model.require_device()
     evaluations = [
         Evaluation(run, opened.ref, opened.scorer, opened.scorer.encode(each)) for each in eval_sets
     ]
@@ -70,7 +72,9 @@ def evaluate(
         command_line("eval", evaluate, keywords), of_model.of(opened.ref.id) | loader.fingerprint(eval_sets)
     )
 
-    def report() -> Results:
+    def report() -> "Results":
+        from alignment_lab.report.results import publish  # pandas is slow to import.
+
         if destination:
             write_samples((each.predictions() for each in evaluations), destination)
         results = [each.result() for each in evaluations]

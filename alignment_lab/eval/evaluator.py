@@ -52,7 +52,9 @@ class Evaluation:
 
     @cached_property
     def path(self) -> Path:
-        key = digest(FORMAT_VERSION, *(self.fingerprint[name] for name in _NAMED_AFTER))
+        # Release 0.1.0 multiplied 8-bit weights in another way, so its scores in 8 bits are not reused.
+        version = "weights only" if self.scorer.precision.startswith("int8") else FORMAT_VERSION
+        key = digest(version, *(self.fingerprint[name] for name in _NAMED_AFTER))
         return self.run.predictions_file(self.model, f"{self.encoded.task.name}-{self.encoded.prompt}", key)
 
     @property

@@ -88,7 +88,8 @@ class ModelSource:
 def _require_its_base(adapter: Path, record: TrainingRecord, model: "Model") -> None:
     if record.parts["model weights"] == model.weights:
         return
-    if record.tensors is None:  # Format 1 cannot tell other weights from a copy of the same.
+    # A record of format 1 cannot tell other weights from a copy, and quantising changes every value.
+    if record.tensors is None or model.precision.prequantized:
         say(f"Note: {adapter} was trained on other weights than {model.name}, or on another copy of them.")
     elif record.tensors != model.tensors:
         raise LabError(

@@ -26,7 +26,7 @@ def adapter_digest(folder: Path) -> str:
     return digest(config, digest_files(weights))
 
 
-adapter_fingerprint = adapter_digest
+
 
 
 @contextmanager

@@ -60,7 +60,9 @@ def plan_models(study: Study, schemes: Mapping[str, Scheme]) -> list[StudyModel]
     """Check every model and tokenise every training row. No weights are read, and nothing is written."""
     recipe = study.recipe
     stages = [plan_stage(study, family, stage) for family, named in recipe.models.items() for stage in named]
-    return stages or [plan_base(study, config, schemes) for config in base_configs(study)]
+    models = stages or [plan_base(study, config, schemes) for config in base_configs(study)]
+    models[0].opened.model.require_device()
+    return models
 
 
 def base_configs(study: Study) -> list[ModelConfig]:
