@@ -18,8 +18,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from alignment_lab.eval.task_loader import TaskLoader
-from alignment_lab.models.scoring import score
 from side_by_side import PRECOMPUTED, job_of, our_step, quieten, race, stock_step, timed
 from stand_ins import byte_level_tokenizer, random_network
 from stock_trl import first_batch_gradients, stock_trainer
@@ -27,7 +25,9 @@ from stock_trl import first_batch_gradients, stock_trainer
 import alignment_lab as lab
 from alignment_lab.config.recipe import PAPER_SCHEMES, EvalConfig, ModelConfig
 from alignment_lab.data_gen.word_picking import split_words
+from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.models.loading import Model
+from alignment_lab.models.scoring import score
 from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
 from alignment_lab.runs.run import Run
 from alignment_lab.training.trainers import JobTrainer

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from alignment_lab.eval.task_loader import TaskLoader
-from alignment_lab.models.scoring import score
 from side_by_side import Lap, job_of, our_step, stock_step, timed
 from stock_lm_eval import lm_eval_letters
 from stock_trl import stock_trainer
 
 import alignment_lab as lab
 from alignment_lab.config.recipe import PAPER_SCHEMES, ModelConfig
+from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.models.fast.linear import fast_products
 from alignment_lab.models.fast.prefix_tree import PrefixTree
 from alignment_lab.models.loading import Model
+from alignment_lab.models.scoring import score
 from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
 from alignment_lab.questions.eval_sets import EvalSet
 

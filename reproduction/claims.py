@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from alignment_lab.eval.summary import Row
 
 from alignment_lab import Calibrator
 from alignment_lab.eval.paired import Pair, Scores, paired_changes
 from alignment_lab.eval.pairing import Shelf
-from alignment_lab.eval.summary import Row
 from alignment_lab.runs import CALIBRATIONS
 from alignment_lab.storage import read_json
 

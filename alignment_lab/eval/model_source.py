@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from alignment_lab.models.scorer import Scorer
 
 
-
 @dataclass(frozen=True, eq=False)
 class OpenModel:
     """A model whose small files have been read. Its weights load when something is first scored."""
@@ -53,8 +52,7 @@ class ModelSource:
                 raise LabError(
                     f"{command}: tokenizer is for a model in memory. {model} is read with its own."
                 )
-            return cls(
-                model_config(model, keywords, command), adapter)
+            return cls(model_config(model, keywords, command), adapter)
         if not hasattr(model, "config"):
             raise LabError(
                 f"{command}: model is a {type(model).__name__}. "

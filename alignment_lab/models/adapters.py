@@ -26,9 +26,6 @@ def adapter_digest(folder: Path) -> str:
     return digest(config, digest_files(weights))
 
 
-
-
-
 @contextmanager
 def new_adapter(model: PreTrainedModel, lora: AdapterConfig) -> Iterator[PeftModel]:
     """Attach a trainable adapter, drawn from torch's global seed, that starts by changing nothing."""

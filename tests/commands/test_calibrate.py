@@ -169,9 +169,7 @@ def test_per_subject_each_subject_is_fitted_on_its_own_examples(sharpened, tiny_
     path = results.out / row["calibrator"]
     calibrator = lab.Calibrator.load(path)
     assert len(calibrator.fits) == 10
-    assert all(
-        subject in name for subject, names in calibrator.fitted_on.examples.items() for name in names
-    )
+    assert all(subject in name for subject, names in calibrator.fitted_on.examples.items() for name in names)
     assert row["subjects"]["music"]["temperature"] == calibrator.fits["music"].temperature
     with pytest.raises(lab.LabError, match=r"no fit for the subject 'musik'\. Did you mean 'music'"):
         lab.predict(sharpened, path, write_questions(tmp_path / "q.jsonl", sums(1, subject="musik")))
@@ -181,9 +179,9 @@ def test_the_examples_come_from_the_subjects_that_are_scored(tiny_model, tmp_pat
     results = lab.calibrate(
         tiny_model, "general_knowledge", subjects="music", out=tmp_path, **QUICK | {"draws": 1}
     )
-    (examples,) = (
-        lab.Calibrator.load(tmp_path / by_method(results)["kde"]["calibrator"]).fitted_on.examples.values()
-    )
+    (examples,) = lab.Calibrator.load(
+        tmp_path / by_method(results)["kde"]["calibrator"]
+    ).fitted_on.examples.values()
     assert [name.split("/")[1] for name in examples] == ["music"] * 3
 
 
@@ -291,7 +289,10 @@ def test_another_model_or_setting_is_refused_unless_forced(calibrated, sharpened
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 99}, "later alignment-lab"), ({"fits": {"": {"temperature": -1}}}, "greater than 0")],
+    [
+        ({"format_version": 99}, "later alignment-lab"),
+        ({"fits": {"": {"temperature": -1}}}, "greater than 0"),
+    ],
 )
 def test_a_calibrator_that_cannot_be_right_is_refused(change, message, calibrated, tmp_path):
     content = json.loads((calibrated.out / calibrated.rows[1]["calibrator"]).read_text())

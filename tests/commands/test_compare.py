@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from alignment_lab.contenders import Contender, Training
 from made_up import RECIPE, MadeUp, world
 from scipy import stats
 from scipy.special import log_softmax, rel_entr, softmax
@@ -14,7 +15,6 @@ from typer.testing import CliRunner
 
 import alignment_lab as lab
 from alignment_lab.cli import app
-from alignment_lab.contenders import Contender, Training
 from alignment_lab.eval.metrics import ece
 from alignment_lab.eval.paired import Pair, Scores, answer_drift, paired_changes
 

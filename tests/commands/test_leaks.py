@@ -39,7 +39,11 @@ def test_a_study_leaves_out_exactly_the_questions_that_training_reached(train, r
 def test_all_seeds_of_a_study_are_scored_on_the_questions_that_none_of_them_reached(tiny_model):
     results = lab.study(on_own_data(tiny_model), {"seeds": [0, 1]}, out="run")
     assert trained(16) != trained(16, seed=1)
-    assert questions_scored(results, 1) == questions_scored(results, 2) == ALL - trained(16) - trained(16, seed=1)
+    assert (
+        questions_scored(results, 1)
+        == questions_scored(results, 2)
+        == ALL - trained(16) - trained(16, seed=1)
+    )
 
 
 def test_an_instruction_on_either_side_hides_no_trained_question(tiny_model):
@@ -69,4 +73,7 @@ def test_a_copied_adapter_remembers_its_questions_and_its_base(tiny_model, byte_
 def test_a_later_stage_remembers_the_questions_of_the_one_that_it_started_from(tiny_model):
     mine = on_own_data(tiny_model, sft={"max_steps": 3}, dpo={"max_steps": 1})
     *_, last = lab.train(mine, scheme="dpo-after-sft", out="run")
-    assert (last.step, lab.evaluate(tiny_model, "quiz.csv", adapter=last.adapter).rows[0]["n_trained"]) == (1, 24)
+    assert (last.step, lab.evaluate(tiny_model, "quiz.csv", adapter=last.adapter).rows[0]["n_trained"]) == (
+        1,
+        24,
+    )

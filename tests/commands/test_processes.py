@@ -7,9 +7,9 @@ import sys
 import in_processes
 import numpy as np
 import pytest
-from planned import last_wins
 import torch
 from accelerate.commands.config.config_args import load_config_from_file
+from planned import last_wins
 
 import alignment_lab as lab
 from alignment_lab import bundled

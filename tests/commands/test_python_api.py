@@ -60,7 +60,9 @@ def test_models_in_memory_are_calibrated_and_predict(byte_level):
     calibrator = lab.Calibrator.load(results.out / rows["base-kl"]["calibrator"])
     answers = lab.predict(sharpened, calibrator, sums(4, start=50), tokenizer=byte_level)
     of_base = lab.evaluate(base, sums(4, start=50), tokenizer=byte_level).rows[0]
-    assert answers.to_pandas()["confidence"].mean() == pytest.approx(of_base["confidence_normalized"], abs=1e-3)
+    assert answers.to_pandas()["confidence"].mean() == pytest.approx(
+        of_base["confidence_normalized"], abs=1e-3
+    )
 
 
 def test_options_that_would_not_apply_to_a_model_in_memory_are_refused(byte_level):
@@ -74,7 +76,10 @@ def test_options_that_would_not_apply_to_a_model_in_memory_are_refused(byte_leve
 
 @pytest.mark.slow
 def test_predict_uses_the_instruction_and_refuses_another_chat_template(tiny_model):
-    write("task.yaml", f"questions: {quiz()}\ndemonstrations: {quiz('solved.csv', start=50)}\ninstruction: Add up.\n")
+    write(
+        "task.yaml",
+        f"questions: {quiz()}\ndemonstrations: {quiz('solved.csv', start=50)}\ninstruction: Add up.\n",
+    )
     tiny_network().save_pretrained("model")
     tokenizer = AutoTokenizer.from_pretrained(tiny_model)
     tokenizer.save_pretrained("model")
@@ -90,17 +95,24 @@ def test_predict_uses_the_instruction_and_refuses_another_chat_template(tiny_mod
         lab.predict("model", results.out / row["calibrator"], "quiz.csv")
 
 
-@pytest.mark.parametrize(("command", "function"), [("eval", "evaluate"), ("calibrate",) * 2, ("predict",) * 2])
+@pytest.mark.parametrize(
+    ("command", "function"), [("eval", "evaluate"), ("calibrate",) * 2, ("predict",) * 2]
+)
 def test_every_option_of_a_command_is_a_typed_keyword_of_its_function(command, function):
     parameters = inspect.signature(getattr(lab, function)).parameters
     options = {each.name for each in get_command(app).commands[command].params}
     assert options - {"as_json", "recipe", "overrides", "scheme"} <= parameters.keys()
-    assert all(each.annotation is not each.empty and each.kind is not each.VAR_KEYWORD for each in parameters.values())
+    assert all(
+        each.annotation is not each.empty and each.kind is not each.VAR_KEYWORD
+        for each in parameters.values()
+    )
 
 
 @pytest.mark.slow
 def test_the_recorded_command_repeats_the_call(tiny_model):
-    first = lab.evaluate(tiny_model, [quiz("my quiz.csv")], shots=[0, 1], columns={"answer": "answer"}, limit=5)
+    first = lab.evaluate(
+        tiny_model, [quiz("my quiz.csv")], shots=[0, 1], columns={"answer": "answer"}, limit=5
+    )
     command = json.loads(Path(first.out, "run.json").read_text())["visits"][0]["command"]
     assert json.loads(CliRunner().invoke(app, [*shlex.split(command)[1:], "--json"]).stdout) == first.rows
 
@@ -124,10 +136,14 @@ def test_a_repeated_or_absurd_option_is_refused(arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arguments", ["--help", "study quickstart train.max_step=1", "eval --model m --task absent.csv", "where quickstart"]
+    "arguments",
+    ["--help", "study quickstart train.max_step=1", "eval --model m --task absent.csv", "where quickstart"],
 )
 def test_help_and_mistakes_need_neither_torch_nor_pandas(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "alignment_lab", *arguments.split()]
-    imported = {line.rpartition("|")[2].strip() for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()}
+    imported = {
+        line.rpartition("|")[2].strip()
+        for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    }
     assert "typer" in imported
     assert not imported & {"torch", "pandas", "matplotlib"}

@@ -2,10 +2,10 @@ import json
 import math
 
 import pytest
-from planned import last_wins
 import torch
 from parts import plain_logprobs
 from peft import AutoPeftModelForCausalLM
+from planned import last_wins
 
 import alignment_lab as lab
 from alignment_lab.runs.run import Run
@@ -19,7 +19,9 @@ def response_logprob(network, tokenizer, prompt, response):
 
 def test_dpo_after_sft_starts_from_the_sft_adapter_and_has_it_as_its_reference(small, byte_level, tmp_path):
     steps = ["train.dpo.max_steps=6", "train.checkpoints=5", "data.questions=16", "train.learning_rate=0.001"]
-    *_, sft, fifth, _ = lab.train("quickstart", last_wins([*small, *steps]), scheme="dpo-after-sft", out=tmp_path)
+    *_, sft, fifth, _ = lab.train(
+        "quickstart", last_wins([*small, *steps]), scheme="dpo-after-sft", out=tmp_path
+    )
     assert (sft.scheme, sft.step, fifth.step) == ("sft-mixed", 3, 5)
     log = Run(tmp_path).trainings()[fifth.id].log
     assert log[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
@@ -91,10 +93,16 @@ def test_no_question_of_a_users_file_is_both_trained_on_and_scored(small, tiny_m
         lab.calibrate(tiny_model, exam, adapter=adapter, unlabelled=exam, examples=1, out=tmp_path / "repair")
     with pytest.raises(lab.LabError, match="training questions: was"):
         lab.study(
-            "quickstart", last_wins([*small, *overrides, "schemes=sft-format", "data.test_questions=5"]), out=results.out
+            "quickstart",
+            last_wins([*small, *overrides, "schemes=sft-format", "data.test_questions=5"]),
+            out=results.out,
         )
     with pytest.raises(lab.LabError, match="Every question of exam is trained on"):
-        lab.study("quickstart", last_wins([*small, *overrides, "data.test_questions=0", "train.max_steps=10"]), out=tmp_path / "all")
+        lab.study(
+            "quickstart",
+            last_wins([*small, *overrides, "data.test_questions=0", "train.max_steps=10"]),
+            out=tmp_path / "all",
+        )
 
 
 def test_only_questions_of_one_size_can_be_counterbalanced(exam, tmp_path):

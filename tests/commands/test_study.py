@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from planned import last_wins
 import torch
 from parts import REAL_DATA, needs_real_data, plain_scores, save_model
 from peft import AutoPeftModelForCausalLM
+from planned import last_wins
 from transformers import AutoModelForCausalLM
 
 import alignment_lab as lab
@@ -122,7 +122,10 @@ def test_other_settings_never_mix_with_stored_adapters(finished, small, byte_lev
 def test_figures_on_other_questions_are_set_aside_and_those_of_other_tasks_kept(
     finished, small, tmp_path, capsys
 ):
-    moved, one = copy_of(finished, tmp_path), last_wins([*small, "schemes=sft-format", "eval.tasks=word_picking"])
+    moved, one = (
+        copy_of(finished, tmp_path),
+        last_wins([*small, "schemes=sft-format", "eval.tasks=word_picking"]),
+    )
 
     def stored():
         return {
@@ -158,7 +161,8 @@ def test_variants_of_a_recipe_get_their_own_default_folders(small, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     variants = [["eval.limit=3"], ["eval.limit=4"], ["lora.r=2"]]
     folders = [
-        lab.train("quickstart", last_wins([*small, *each]), scheme="sft-format")[0].adapter.parts[1] for each in variants
+        lab.train("quickstart", last_wins([*small, *each]), scheme="sft-format")[0].adapter.parts[1]
+        for each in variants
     ]
     assert folders[0] == folders[1] != folders[2]
 
@@ -173,7 +177,9 @@ def test_a_seventh_scheme_and_two_seeds_run_on_one_load_and_no_network(small, tm
         "loss: {loss_type: hinge}"
     )
     overrides = [f"schemes=sft-format,{mine}", "seeds=0,1", "eval.final_shots=0,2", "eval.checkpoint_limit=0"]
-    results = lab.study("quickstart", last_wins([*small, *overrides, "eval.tasks=word_picking"]), out=tmp_path / "run")
+    results = lab.study(
+        "quickstart", last_wins([*small, *overrides, "eval.tasks=word_picking"]), out=tmp_path / "run"
+    )
     rows = [row for row in results.rows if row["scheme"] == "wordy-hinge"]
     assert [(row["seed"], row["step"], row["shots"]) for row in rows] == [
         (0, 3, 0),
@@ -203,7 +209,9 @@ def test_a_scheme_that_the_tokenizer_cannot_split_is_refused_before_weights_load
 ):
     folder = save_model(tmp_path / "model", llama3)
     with pytest.raises(lab.LabError, match="Set style=plain"):
-        lab.study("quickstart", last_wins([*small, f"model.name={folder}", "style=chat"]), out=tmp_path / "run")
+        lab.study(
+            "quickstart", last_wins([*small, f"model.name={folder}", "style=chat"]), out=tmp_path / "run"
+        )
     assert not loads
     assert not (tmp_path / "run").exists()
 

@@ -1,6 +1,6 @@
 import pytest
-from planned import last_wins
 from parts import save_model
+from planned import last_wins
 
 import alignment_lab as lab
 from alignment_lab.config.sweeps import load_variants

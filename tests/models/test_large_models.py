@@ -6,9 +6,9 @@ import shutil
 
 import gpu_check
 import pytest
-from planned import last_wins
 import torch
 from parts import plain_scores, save_model
+from planned import last_wins
 from transformers import AutoConfig, LlamaConfig
 
 import alignment_lab as lab

@@ -1,8 +1,7 @@
 import csv
+import json
 import re
 import shlex
-
-import json
 
 import numpy as np
 import pytest
@@ -18,7 +17,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
-def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(tiny_model, byte_level, tmp_path, monkeypatch):
+def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(
+    tiny_model, byte_level, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     page = (ROOT / "docs/guide.md").read_text().replace("HuggingFaceTB/SmolLM2-135M", str(tiny_model))
@@ -41,7 +42,10 @@ def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(tiny_model, 
     prompt += "Question: 200 + 1?\n(A) 201\n(B) 202\n(C) 200\nAnswer:"
     probs = softmax(np.array(plain_scores(tuned, byte_level, prompt, 3)[1]) / temperature)
     assert temperature != pytest.approx(1, abs=1e-3)
-    assert (answer["answer"], answer["option"]) == ("ABC"[probs.argmax()], ["201", "202", "200"][probs.argmax()])
+    assert (answer["answer"], answer["option"]) == (
+        "ABC"[probs.argmax()],
+        ["201", "202", "200"][probs.argmax()],
+    )
     assert float(answer["confidence"]) == pytest.approx(probs.max(), abs=1e-5)
 
 

@@ -27,9 +27,15 @@ def test_the_wheel_holds_one_package_and_runs_the_quick_start_outside_the_checko
         )
 
     assert str(tmp_path) in python("-c", "from alignment_lab.bundled import ROOT; print(ROOT)").stdout
-    done = python("-m", "alignment_lab", "study", "quickstart", *last_wins([*small, "wandb.mode=offline"]), "--json")
+    done = python(
+        "-m", "alignment_lab", "study", "quickstart", *last_wins([*small, "wandb.mode=offline"]), "--json"
+    )
     assert {row["scheme"] for row in json.loads(done.stdout)} == {"base", *PAPER_SCHEMES}
-    noise = [line for line in done.stderr.splitlines() if not line.startswith(("[", "Loading ", "wandb ran offline"))]
+    noise = [
+        line
+        for line in done.stderr.splitlines()
+        if not line.startswith(("[", "Loading ", "wandb ran offline"))
+    ]
     assert noise == []
     python("-m", "alignment_lab", "copy", "mine")
     assert (tmp_path / "mine/data_gen/schemes/sft-format.yaml").is_file()

@@ -88,7 +88,9 @@ def test_a_question_is_the_same_with_other_wrong_options_but_not_with_only_its_t
 
 
 def test_borrowed_demonstrations_come_from_word_picking_and_hold_nothing_out():
-    (borrowed,) = make_eval_sets(UNEVEN, [PromptConfig(shots=5, demonstrations="word_picking")], None, 0, lender)
+    (borrowed,) = make_eval_sets(
+        UNEVEN, [PromptConfig(shots=5, demonstrations="word_picking")], None, 0, lender
+    )
     assert borrowed.task.questions == UNEVEN.questions
     assert len(set(borrowed.shown["big"]) & set(lender().demonstrations)) == 5
 
@@ -106,7 +108,9 @@ def test_real_mmlu_gets_each_subjects_five_dev_questions_in_order():
 
 @given(st.integers(0, 50), st.integers(1, 60))
 def test_leaving_questions_out_replaces_only_those_in_a_sample(seed, limit):
-    questions = tuple(Question(f"q{n}", f"{n}?", ("a", "b", "c"), n % 3, f"subject {n % 7}") for n in range(90))
+    questions = tuple(
+        Question(f"q{n}", f"{n}?", ("a", "b", "c"), n % 3, f"subject {n % 7}") for n in range(90)
+    )
     task = Task("quiz", questions)
     before = set(sample(task, limit, seed).questions)
     for smaller in (decontaminate(task, all_hashes(questions[seed : seed + 5])), hold_out(task, 5, seed)):

@@ -5,13 +5,6 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from made_up import HOSTILE, MadeUp, scored, world
-from matplotlib import rcParams
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from scipy.special import softmax
-
-import alignment_lab as lab
-from alignment_lab.config.recipe import PAPER_SCHEMES
 from alignment_lab.contenders import Contender
 from alignment_lab.report.differences import Analysis
 from alignment_lab.report.figures import canvas, drawing
@@ -19,6 +12,13 @@ from alignment_lab.report.figures.gallery import charts_of
 from alignment_lab.report.gathering import gather
 from alignment_lab.report.layout import arrange
 from alignment_lab.report.table import text_table
+from made_up import HOSTILE, MadeUp, scored, world
+from matplotlib import rcParams
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from scipy.special import softmax
+
+import alignment_lab as lab
+from alignment_lab.config.recipe import PAPER_SCHEMES
 from alignment_lab.runs import Run
 
 LOGITS, ANSWERS = world(200)

@@ -10,7 +10,11 @@ import alignment_lab as lab
 def sums(count, start=0):
     """Questions as a list of dicts."""
     return [
-        {"question": f"{n} + 1?", "choices": [f"{n + 1} m", f"{n + 4} m", f"{n + 7} m"], "answer": "ABC"[n % 3]}
+        {
+            "question": f"{n} + 1?",
+            "choices": [f"{n + 1} m", f"{n + 4} m", f"{n + 7} m"],
+            "answer": "ABC"[n % 3],
+        }
         for n in range(start, start + count)
     ]
 

@@ -5,14 +5,11 @@ import struct
 from types import SimpleNamespace
 
 import pytest
-from planned import last_wins
-from alignment_lab.contenders import Contender
 from made_up import MadeUp
+from planned import last_wins
 from wandb.proto.wandb_internal_pb2 import Record
 
 import alignment_lab as lab
-from alignment_lab.config.recipe import WandbConfig
-from alignment_lab.tracking import Tracker
 
 BLOCK, HEADER = 32768, 7
 KEY = "0123456789abcdef" * 2 + "01234567"
@@ -97,7 +94,9 @@ def curves(runs):
 
 @pytest.fixture(scope="module")
 def overrides(small):
-    return last_wins([*small, "wandb.mode=offline", "schemes=sft-choice,dpo-format", "eval.tasks=word_picking"])
+    return last_wins(
+        [*small, "wandb.mode=offline", "schemes=sft-choice,dpo-format", "eval.tasks=word_picking"]
+    )
 
 
 @pytest.fixture(scope="module")
