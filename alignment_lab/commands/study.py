@@ -38,7 +38,7 @@ def study(
     tracker = Tracker(opened.recipe.wandb, run)
     models = plan_models(opened, schemes)
     check_run(opened, models)
-    eval_sets = opened.eval_sets(hashes_trained_on(opened, models))
+    eval_sets = opened.eval_sets(distributed.on_main(lambda: hashes_trained_on(opened, models)))
     models[0].encode(eval_sets)  # A prompt that cannot be read should stop the study before it trains.
     fingerprint = models_fingerprint(models) | opened.loader.fingerprint(eval_sets)
     opened.begin("study", *([] if train else ["--no-train"]), fingerprint=fingerprint)
@@ -46,7 +46,7 @@ def study(
     # Train. A training that stops early leaves more questions to be scored.
     if train:
         train_jobs(opened, models, tracker)
-        eval_sets = opened.eval_sets(hashes_trained_on(opened, models))
+        eval_sets = opened.eval_sets(distributed.on_main(lambda: hashes_trained_on(opened, models)))
         run.expect(opened.loader.fingerprint(eval_sets))
 
     # Score

@@ -104,7 +104,7 @@ def hashes_trained_on(study: Study, models: Sequence[StudyModel]) -> set[str]:
 
     A finished training counts with the questions that it reached, and any other with all that it may reach.
     """
-    records = distributed.on_main(study.run.trainings)
+    records = study.run.trainings()
     found = {each for record in records.values() for each in record.questions}
     for model in models:
         found.update(trained_hashes(model.ref.adapter))

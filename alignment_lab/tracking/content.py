@@ -1,5 +1,6 @@
 """What a wandb run holds: its name and config, its points, and the files attached to it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,8 @@ from alignment_lab.hashing import digest, digest_files
 
 TRAIN = "train"
 """The series of the trainer's own metrics."""
+# The report ends with every command that was run. One more of them is no reason to upload it again.
+_COMMANDS = re.compile(r'<h2 id="record">.*', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -74,5 +77,5 @@ class RunContent:
             digest_files([*attached.adapter_files(), *attached.images]),
             dict(attached.adapter_metadata),
             {name: [dict(row) for row in rows] for name, rows in attached.tables.items()},
-            attached.report_html,
+            _COMMANDS.sub("", attached.report_html or ""),
         )

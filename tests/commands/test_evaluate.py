@@ -169,7 +169,7 @@ def test_an_incomplete_model_is_refused(damage, message, tiny_model, quiz, tmp_p
 
 
 def test_samples_never_overwrite_the_questions(tiny_model, quiz, tmp_path):
-    with pytest.raises(lab.LabError, match="Name a new file"):
+    with pytest.raises(lab.LabError, match="name a new file"):
         lab.evaluate(tiny_model, quiz, samples=quiz, out=tmp_path / "run")
     assert quiz.read_text() == QUESTIONS
 

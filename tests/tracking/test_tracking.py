@@ -136,7 +136,7 @@ def test_the_summary_run_holds_the_tables_the_figures_and_the_report(tracked):
             row["ece"] for row in rows
         ]
     figures = list(tracked.out.glob("figures/*.png"))
-    assert len(figures) == 3
+    assert len(figures) == 4
     for path in figures:
         assert media(summary, f"figures/{path.stem}").read_bytes() == path.read_bytes()
     assert media(summary, "report").read_text()[:2000] == tracked.report.read_text()[:2000]
