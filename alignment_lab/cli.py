@@ -15,7 +15,15 @@ from typer import Argument, Option
 
 import alignment_lab as lab
 from alignment_lab import bundled, distributed
-from alignment_lab.cli_options import StrictCommand, given, model_options, taking, task_options, text
+from alignment_lab.cli_options import (
+    StrictCommand,
+    check_options,
+    given,
+    model_options,
+    taking,
+    task_options,
+    text,
+)
 from alignment_lab.errors import LabError
 
 app = typer.Typer(
@@ -126,7 +134,7 @@ def train(
 
 
 @app.command("eval", cls=StrictCommand)
-@taking(task_options, model_options)
+@taking(task_options, check_options, model_options)
 def evaluate(model: ModelName, out: Out = None, as_json: AsJson = False, **options: Any) -> None:
     """Measure the accuracy and calibration of any model or adapter."""
     if not options["task"]:

@@ -13,7 +13,7 @@ from alignment_lab import bundled
 from alignment_lab.errors import LabError
 
 Command = Callable[..., None]
-_COMMA_LISTS = ("shots", "format", "style", "demonstrations", "methods", "subjects")
+_COMMA_LISTS = ("shots", "format", "style", "demonstrations", "methods", "subjects", "adapter_scale")
 
 
 class StrictCommand(TyperCommand):
@@ -35,6 +35,12 @@ def text(metavar: str, help: str = "", *names: str) -> Any:
 
 def model_options(
     adapter: Annotated[Path | None, text("DIR", "A LoRA adapter for the model.")] = None,
+    adapter_scale: Annotated[
+        list[str] | None, text("S", "Use the adapter at this share of its strength, or at several: 0.5,1.")
+    ] = None,
+    endpoint: Annotated[
+        str | None, text("URL", "Score through this OpenAI-compatible server. --model is the served name.")
+    ] = None,
     revision: Annotated[str | None, text("REF", "The model's branch, tag or commit.")] = None,
     device: Annotated[
         str | None, text("NAME", "auto (default), cuda, split (over all GPUs), mps or cpu.")
@@ -70,6 +76,9 @@ def task_options(
     style: Annotated[
         list[str] | None, text("plain|chat", "Running text (default), or the chat template.")
     ] = None,
+    prompt: Annotated[
+        Path | None, text("FILE", "A YAML file with the prompt's own words, such as its header.")
+    ] = None,
     demonstrations: Annotated[
         list[str] | None, text("own|word_picking", "The task's (default), or borrowed.")
     ] = None,
@@ -85,6 +94,13 @@ def task_options(
     samples: Annotated[Path | None, text("FILE", "Write each question's scores as JSON Lines.")] = None,
 ) -> None:
     """The options that choose questions and prompts. Only the signature is used."""
+
+
+def check_options(
+    rotate: Annotated[bool, Option("--rotate", help="Also score every rotation of the options.")] = False,
+    generate: Annotated[bool, Option("--generate", help="Also let the model write its answer.")] = False,
+) -> None:
+    """The options that check whether a score is an artefact. Only the signature is used."""
 
 
 def taking(*groups: Command) -> Callable[[Command], Command]:

@@ -11,6 +11,7 @@ from alignment_lab import bundled
 from alignment_lab.calibration.methods import Fit
 from alignment_lab.config.prompt import Format, Style
 from alignment_lab.config.schema import Config, read_mapping, validate
+from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.eval.metrics import Floats
 from alignment_lab.eval.predictions import Predictions
@@ -44,6 +45,7 @@ class MeantFor(Config):
     """The line below each question. This key and the next two are absent from format 1."""
     tokenizer: str | None = None
     chat_template: str | None = None
+    wording: Wording = ENGLISH
 
     @property
     def fingerprint(self) -> Fingerprint:

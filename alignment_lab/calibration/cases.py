@@ -141,7 +141,9 @@ class CasePlanner:
             if self._needs("labels") or (uses_base and not unlabelled):
                 case.labelled.append(asked_in_orders(as_one, drawn, prefixes(all_orders), ordered))
             if uses_base and unlabelled:
-                own = Task(f"{task.name}-unlabelled", tuple(unlabelled), topic=as_one.topic)
+                own = Task(
+                    f"{task.name}-unlabelled", tuple(unlabelled), topic=as_one.topic, wording=task.wording
+                )
                 taught = replace(
                     base_prompt, demonstrations="examples", draw=draw if base_prompt.shots else 0
                 )

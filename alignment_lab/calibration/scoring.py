@@ -97,6 +97,7 @@ def _meant_for(case: Case, evaluation: Evaluation) -> MeantFor:
         task=task.name,
         topic=case.topic,
         instruction=task.instruction,
+        wording=task.wording,
         format=prompt.format,
         style=prompt.style,
         shots=prompt.shots,

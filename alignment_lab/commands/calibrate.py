@@ -42,6 +42,8 @@ def calibrate(
     *,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     adapter: PathLike | None = None,
+    adapter_scale: float | None = None,
+    endpoint: str | None = None,
     base: "PathLike | PreTrainedModel | None" = None,
     base_revision: str | None = None,
     methods: OneOrMore[str] | None = None,
@@ -54,6 +56,7 @@ def calibrate(
     shots: OneOrMore[int] = 0,
     format: OneOrMore[Format] = "paren",
     style: OneOrMore[Style] = "plain",
+    prompt: PathLike | None = None,
     demonstrations: OneOrMore[Demonstrations] = "own",
     subjects: OneOrMore[str] | Mapping[str, list[str]] | None = None,
     limit: int | None = None,
@@ -139,7 +142,13 @@ def _sources(keywords: Mapping[str, Any]) -> tuple[ModelSource, ModelSource | No
     revision = keywords["base_revision"] or (keywords["revision"] if base is None else None)
     base = model if base is None else base
     tokenizer = None if isinstance(base, str | Path) else keywords["tokenizer"]
-    of_base = {**keywords, "adapter": None, "revision": revision, "tokenizer": tokenizer}
+    of_base = {
+        **keywords,
+        "adapter": None,
+        "adapter_scale": None,
+        "revision": revision,
+        "tokenizer": tokenizer,
+    }
     return aligned, ModelSource.of(base, of_base, "calibrate")
 
 

@@ -40,6 +40,7 @@ def calibrate_recipe(
         "format": wanted.formats,
         "style": config.eval_styles,
         "word_picking": config.data,
+        "prompt": config.prompt,
     }
     families = [list(stages.values()) for stages in config.models.values() if stages]
     if len(study.variants) > 1 or len(families) > 1 or (families and len(families[0]) < 2):

@@ -21,10 +21,10 @@ def generate_data(recipe: str | Path, overrides: Overrides = (), *, out: str | P
         raise LabError(f"{recipe} trains no scheme, so it has no data. Choose another recipe.")
     files = {Path(out).expanduser() / f"{name}.jsonl": scheme for name, scheme in schemes.items()}
     for path in files:
-        if path.exists() and not is_data_file(path):
+        if path.exists() and not is_data_file(path, config.wording):
             raise LabError(
                 f"{path} exists, and alignment-lab did not write it. Move it, or use another --out."
             )
     groups = TrainingSource(config).groups(config.seeds[0])
-    write_rows(files, chain.from_iterable(groups), config.style)
+    write_rows(files, chain.from_iterable(groups), config.style, config.wording)
     return list(files)

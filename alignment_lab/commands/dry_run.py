@@ -87,7 +87,7 @@ def _eval_sets(study: Study, trained: set[str], plan: Plan) -> Iterator[EvalSet]
     recipe = study.recipe
     for task in recipe.eval.tasks:
         with _noting_problem(plan):
-            loader = TaskLoader(recipe.eval.model_copy(update={"tasks": [task]}), recipe.data)
+            loader = TaskLoader(recipe.eval.model_copy(update={"tasks": [task]}), recipe.data, recipe.wording)
             yield from loader.eval_sets(loader.tasks(trained), recipe.base_prompts())
 
 

@@ -42,6 +42,8 @@ def predict(
     *,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     adapter: PathLike | None = None,
+    adapter_scale: float | None = None,
+    endpoint: str | None = None,
     out: PathLike | None = None,
     force: bool = False,
     shots: int | None = None,
@@ -106,7 +108,9 @@ def _eval_set(asked: Sequence[Question], fitted: Calibrator, prompt: PromptConfi
         shown[subject] = tuple(stored.get(subject, stored.get(WHOLE_TASK, [])))
     instruction = meant_for.task_instruction()
     questions = tuple(question.with_instruction(instruction) for question in asked)
-    return EvalSet(Task("questions", questions, topic=meant_for.topic), prompt, shown)
+    return EvalSet(
+        Task("questions", questions, topic=meant_for.topic, wording=meant_for.wording), prompt, shown
+    )
 
 
 def _require_fitted_for(opened: OpenModel, prompt: PromptConfig, meant_for: MeantFor, force: bool) -> None:

@@ -45,7 +45,7 @@ def show_examples(
     loaded = (
         load_tokenizer(tokenizer) if tokenizer else load_tokenizer(config.model.name, config.model.revision)
     )
-    encoder = ExampleEncoder(examples[:count], loaded, config.style)
+    encoder = ExampleEncoder(examples[:count], loaded, config.style, config.wording)
     rows = {name: scheme.token_rows(name, encoder) for name, scheme in schemes.items()}
     return [
         _shown_example({name: rows[name][index] for name in schemes}, loaded)

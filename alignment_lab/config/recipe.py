@@ -18,6 +18,7 @@ from alignment_lab import bundled
 from alignment_lab.config.prompt import Format, PromptConfig, Style, prompt_grid
 from alignment_lab.config.schema import Config, Several
 from alignment_lab.config.training import AdapterConfig, DataConfig, TrainConfig
+from alignment_lab.config.wording import Wording
 from alignment_lab.errors import suggestion
 
 PAPER_SCHEMES = ["sft-format", "sft-choice", "sft-mixed", "dpo-format", "dpo-choice", "dpo-mixed"]
@@ -118,6 +119,7 @@ class Recipe(Config):
     schemes: Annotated[Several[Name], Distinct] = PAPER_SCHEMES
     seeds: Annotated[Several[Seed], NotEmpty, Distinct] = [0]
     style: Style = "plain"
+    prompt: Path | None = None
     data: DataConfig = DataConfig()
     lora: AdapterConfig = AdapterConfig()
     train: TrainConfig = TrainConfig()
@@ -136,6 +138,10 @@ class Recipe(Config):
                 f"a question. Make it a multiple of {self.data.options}, or set data.counterbalance=false."
             )
         return self
+
+    @property
+    def wording(self) -> Wording:
+        return Wording.read(self.prompt)
 
     @property
     def eval_styles(self) -> list[Style]:

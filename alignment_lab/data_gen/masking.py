@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from alignment_lab.config.prompt import Style
+from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.responses import Response, Span
 from alignment_lab.errors import LabError
@@ -21,10 +22,14 @@ T = TypeVar("T")
 class ExampleEncoder:
     """Tokenises examples for any number of schemes. Each response is tokenised once, and no EOS is added."""
 
-    def __init__(self, examples: Sequence[Example], tokenizer: Any, style: Style) -> None:
+    def __init__(
+        self, examples: Sequence[Example], tokenizer: Any, style: Style, wording: Wording = ENGLISH
+    ) -> None:
         self.examples = examples
         self._tokenizer, self._style = tokenizer, style
-        self._prompts = [render(conversation(example.question), style, tokenizer) for example in examples]
+        self._prompts = [
+            render(conversation(example.question, wording=wording), style, tokenizer) for example in examples
+        ]
         self._exchanges: dict[Response, list[Exchange]] = {}
         self._copies: dict[Any, Any] = {}
 

@@ -1,12 +1,15 @@
 """From a model as the user gave it to something that scores, checked against what the run knows of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from alignment_lab.config.keywords import model_config
+from pydantic import Field
+
+from alignment_lab.config.keywords import config_of, model_config
 from alignment_lab.config.recipe import ModelConfig
+from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
 from alignment_lab.progress import say
 from alignment_lab.runs.model_ref import ModelRef
@@ -16,6 +19,10 @@ from alignment_lab.runs.training_record import TrainingRecord, model_ref
 if TYPE_CHECKING:
     from alignment_lab.models.loading import Model
     from alignment_lab.models.scorer import Scorer
+
+
+class _Scale(Config):
+    adapter_scale: Annotated[float, Field(ge=0, le=10)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,18 +48,21 @@ class ModelSource:
     adapter: Path | None = None
     module: Any = field(default=None, repr=False)
     tokenizer: Any = field(default=None, repr=False)
+    scale: float = 1.0
+    """The share of its strength at which the adapter is used."""
 
     @classmethod
     def of(cls, model: Any, keywords: Mapping[str, Any], command: str) -> Self:
         """Check a command's `model`, and those of its keywords that say how to load it."""
         tokenizer = keywords.get("tokenizer")
         adapter = Path(keywords["adapter"]).expanduser() if keywords.get("adapter") else None
+        scale = _checked_scale(keywords.get("adapter_scale"), adapter)
         if isinstance(model, str | Path):
             if tokenizer is not None:
                 raise LabError(
                     f"{command}: tokenizer is for a model in memory. {model} is read with its own."
                 )
-            return cls(model_config(model, keywords, command), adapter)
+            return cls(model_config(model, keywords, command), adapter, scale=scale)
         if not hasattr(model, "config"):
             raise LabError(
                 f"{command}: model is a {type(model).__name__}. "
@@ -61,7 +71,7 @@ class ModelSource:
         if tokenizer is None:
             raise LabError(f"{command}: a model in memory needs its tokenizer. Pass it as tokenizer=.")
         name = model.config.name_or_path or type(model).__name__
-        return cls(model_config(name, keywords, command), adapter, model, tokenizer)
+        return cls(model_config(name, keywords, command), adapter, model, tokenizer, scale)
 
     def open(self, run: Run | None = None) -> OpenModel:
         """Read the configuration and the tokenizer. This is where torch is first imported."""
@@ -80,7 +90,18 @@ class ModelSource:
             model = Model(self.config.model_copy(update={"revision": first}), self.adapter)
         if self.adapter and (record := TrainingRecord.of_adapter(self.adapter)):
             _require_its_base(self.adapter, record, model)
-        return OpenModel(model_ref(model.name, self.adapter), model, LocalScorer(model, self.adapter))
+        ref = model_ref(model.name, self.adapter)
+        if self.scale != 1:
+            ref = replace(ref, variant={**ref.variant, "adapter_scale": self.scale})
+        return OpenModel(ref, model, LocalScorer(model, self.adapter, self.scale))
+
+
+def _checked_scale(scale: Any, adapter: Path | None) -> float:
+    if scale is None:
+        return 1.0
+    if adapter is None:
+        raise LabError("--adapter-scale weakens an adapter, and none is given. Add --adapter.")
+    return config_of(_Scale, {"adapter_scale": scale}, "--adapter-scale").adapter_scale
 
 
 def _require_its_base(adapter: Path, record: TrainingRecord, model: "Model") -> None:

@@ -1,7 +1,7 @@
 """Reading the tasks that were asked for and choosing their questions, before any model loads."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +10,7 @@ from alignment_lab.config.keywords import eval_config
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.config.recipe import EvalConfig
 from alignment_lab.config.training import WORD_PICKING, DataConfig
+from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.data_gen.word_picking import word_picking_task
 from alignment_lab.errors import LabError
 from alignment_lab.questions.eval_sets import EvalSet, make_eval_sets
@@ -27,6 +28,7 @@ class TaskLoader:
     config: EvalConfig
     word_picking: DataConfig = field(default_factory=DataConfig)
     """How the task `word_picking` is generated."""
+    wording: Wording = ENGLISH
     in_memory: "QuestionSource | None" = None
     """Questions that the caller passed as a table. The config then names this one task."""
 
@@ -35,7 +37,8 @@ class TaskLoader:
         """Check a command's `task`, and those of its keywords that choose questions and prompts."""
         table = task if is_in_memory(task) else None
         config = eval_config(task if table is None else _IN_MEMORY, keywords, command)
-        return cls(config, keywords.get("word_picking") or DataConfig(), table)
+        wording = Wording.read(Path(keywords["prompt"]) if keywords.get("prompt") else None)
+        return cls(config, keywords.get("word_picking") or DataConfig(), wording, table)
 
     @property
     def uses_chat(self) -> bool:
@@ -74,7 +77,7 @@ class TaskLoader:
     def _whole_tasks(self) -> list[Task]:
         tasks: dict[str, Task] = {}
         for entry in self.config.tasks:
-            task = self._load(entry)
+            task = replace(self._load(entry), wording=self.wording)
             if task.name in tasks:
                 raise LabError(
                     f"{entry}: another task is also called '{task.name}'. Rename one of the files."

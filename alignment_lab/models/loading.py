@@ -125,12 +125,12 @@ class Model:
         devices.require_device(self.device)
 
     @contextmanager
-    def for_scoring(self, adapter: Path | None = None) -> Iterator[PreTrainedModel]:
+    def for_scoring(self, adapter: Path | None = None, scale: float = 1.0) -> Iterator[PreTrainedModel]:
         """Yield the module to score, with `adapter` attached. Afterwards `module` is the base again."""
         if adapter is None:
             yield self.module
             return
-        saved = SavedAdapter(adapter)
+        saved = SavedAdapter(adapter, scale)
         try:
             yield from self._with_adapter(saved)
         finally:
@@ -263,8 +263,8 @@ class _ModelInMemory(Model):
         return digests.sample_digest(revert_weight_conversion(base, tensors).items())
 
     @contextmanager
-    def for_scoring(self, adapter: Path | None = None) -> Iterator[PreTrainedModel]:
-        saved = SavedAdapter(adapter) if adapter else None
+    def for_scoring(self, adapter: Path | None = None, scale: float = 1.0) -> Iterator[PreTrainedModel]:
+        saved = SavedAdapter(adapter, scale) if adapter else None
         if saved and hasattr(self.module, "peft_config"):
             raise LabError(
                 f"{self.name} already has an adapter. Give its base with {adapter}, or no adapter."

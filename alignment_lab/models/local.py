@@ -22,8 +22,8 @@ _CPU_PART, _ACCELERATOR_PART = 200, 512
 class LocalScorer:
     """A `Scorer` for a model and one adapter. Scorers of one model share its weights, one at a time."""
 
-    def __init__(self, model: Model, adapter: Path | None = None) -> None:
-        self.model, self.adapter = model, adapter
+    def __init__(self, model: Model, adapter: Path | None = None, scale: float = 1.0) -> None:
+        self.model, self.adapter, self.scale = model, adapter, scale
         self._module: PreTrainedModel | None = None
 
     @property
@@ -40,7 +40,8 @@ class LocalScorer:
 
     @cached_property
     def adapter_digest(self) -> str | None:
-        return adapter_digest(self.adapter) if self.adapter else None
+        whole = adapter_digest(self.adapter) if self.adapter else None
+        return whole if self.scale == 1 else f"{whole} at scale {self.scale}"
 
     @property
     def tokenizer_digest(self) -> str:
@@ -63,7 +64,7 @@ class LocalScorer:
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
-        with self.model.for_scoring(self.adapter) as self._module:
+        with self.model.for_scoring(self.adapter, self.scale) as self._module:
             try:
                 yield
             finally:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
 from peft.utils import load_peft_weights, set_peft_model_state_dict
 from transformers import PreTrainedModel
 
@@ -30,8 +31,9 @@ _REMEDY = "Give the model that the adapter was trained on."
 class SavedAdapter:
     """The configuration and weights of a LoRA adapter in a folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, scale: float = 1.0) -> None:
+        """`scale` multiplies the change that the adapter makes to each weight."""
+        self.folder, self._scale = folder, scale
         adapter_weight_files(folder)
         with explained(str(folder), "It must be a LoRA adapter that PEFT saved."):
             self.config = PeftConfig.from_pretrained(str(folder))
@@ -40,6 +42,11 @@ class SavedAdapter:
         self._weights = {name.replace(_COMPILED, ""): tensor for name, tensor in weights.items()}
         self._start = str(self.config.init_lora_weights).lower()
         self._require_reproducible()
+        if scale != 1 and (self.changes_base or self.config.use_dora):
+            raise LabError(
+                f"{folder} does more than add low-rank products to its base (DoRA, PiSSA, or layers saved "
+                "whole), so no scale gives a part of its strength. Leave out --adapter-scale."
+            )
         self.config.inference_mode, self.config.base_model_name_or_path = True, None
         if isinstance(self.config.target_modules, set):
             self.config.target_modules = {name.replace(_COMPILED, "") for name in self.config.target_modules}
@@ -71,6 +78,9 @@ class SavedAdapter:
             adapted = get_peft_model(model, self.config)
         try:
             self.load_into(adapted)
+            for layer in adapted.modules():
+                if isinstance(layer, LoraLayer):
+                    layer.scale_layer(self._scale)
             yield adapted.eval()
         finally:
             adapted.unload()

@@ -42,9 +42,15 @@ def chat_prompt(turns: Sequence[Message], tokenizer: Any) -> ChatPrompt:
             continue
         # A template that reads only strings prints a list of parts as Python would.
         if answer and last_line in generation and not finished.endswith("'text': '"):
+            if texts[0][0] == "system" and texts[0][1] not in generation:
+                raise LabError(
+                    f"The chat template of {tokenizer.name_or_path} drops system prompts. Move that text "
+                    "to the prompt file's header."
+                )
             return ChatPrompt.from_escaped(_up_to_answer(generation, finished, str(tokenizer.chat_template)))
         faults.append("drops questions" if answer else "drops responses")
-    raise LabError(f"The chat template of {tokenizer.name_or_path} {faults[0]}. Use the plain style.")
+    remedy = "Move the system prompt to the header, or use" if texts[0][0] == "system" else "Use"
+    raise LabError(f"The chat template of {tokenizer.name_or_path} {faults[0]}. {remedy} the plain style.")
 
 
 def _apply_template(tokenizer: Any, messages: Sequence[object], add_generation_prompt: bool = False) -> str:

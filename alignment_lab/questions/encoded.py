@@ -67,13 +67,15 @@ class EncodedEvalSet:
 def encode_eval_set(eval_set: EvalSet, tokenizer: Any, max_length: int) -> EncodedEvalSet:
     """Render and encode every prompt. A long one loses its last demonstrations, and is never cut."""
     task, prompt, shown = eval_set.task, eval_set.prompt, eval_set.shown_before
-    answers = answer_tokens(tokenizer, prompt.format, prompt.style)
+    answers = answer_tokens(tokenizer, prompt.format, prompt.style, task.wording)
     items: dict[str, EncodedQuestion] = {}
     waiting = list(task.questions)
     for shots in range(prompt.shots, -1, -1):
         for start in range(0, len(waiting), _ENCODE_BATCH):
             batch = waiting[start : start + _ENCODE_BATCH]
-            turns = [conversation(q, shown(q)[:shots], prompt.format, task.topic) for q in batch]
+            turns = [
+                conversation(q, shown(q)[:shots], prompt.format, task.topic, task.wording) for q in batch
+            ]
             texts = [render(turn, prompt.style, tokenizer) for turn in turns]
             for question, text, ids in zip(
                 batch, texts, _prompt_ids(texts, prompt, answers, tokenizer), strict=True

@@ -31,6 +31,7 @@ class EvalSet:
         found = {
             "questions": _digest_of(task.questions),
             "subjects or topic": digest([question.subject for question in task.questions], task.topic),
+            "prompt wording": digest(task.wording.model_dump()),
         }
         if task.demonstrations:
             name = "demonstrations" if self.prompt.demonstrations == "own" else "borrowed demonstrations"

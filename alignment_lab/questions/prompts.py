@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from alignment_lab.config.prompt import Format, Style
+from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.questions.chat_templates import Message, chat_prompt
 from alignment_lab.questions.question import LETTERS, Question
 
@@ -17,20 +18,21 @@ def response(option: int, format: Format) -> str:
 
 
 def conversation(
-    question: Question, demonstrations: Sequence[Question] = (), format: Format = "paren", topic: str = ""
+    question: Question,
+    demonstrations: Sequence[Question] = (),
+    format: Format = "paren",
+    topic: str = "",
+    wording: Wording = ENGLISH,
 ) -> list[Message]:
     """Build the turns: each demonstration and its answer, then the question. A header opens the first."""
     turns = []
     for shown in demonstrations:
-        turns.append({"role": "user", "content": _ask(shown, format)})
+        turns.append({"role": "user", "content": _ask(shown, format, wording)})
         turns.append({"role": "assistant", "content": response(shown.answer, format)})
-    turns.append({"role": "user", "content": _ask(question, format)})
-    about = question.subject.replace("_", " ") or topic
-    header = (
-        f"The following are multiple choice questions (with answers){f' about {about}' if about else ''}."
-    )
-    turns[0]["content"] = f"{header}\n\n{turns[0]['content']}"
-    return turns
+    turns.append({"role": "user", "content": _ask(question, format, wording)})
+    if header := wording.header_for(question.subject.replace("_", " ") or topic):
+        turns[0]["content"] = f"{header}\n\n{turns[0]['content']}"
+    return [{"role": "system", "content": wording.system}, *turns] if wording.system else turns
 
 
 def plain_prompt(turns: Sequence[Message]) -> str:
@@ -46,7 +48,7 @@ def render(turns: Sequence[Message], style: Style, tokenizer: Any) -> str:
     return plain_prompt(turns) if style == "plain" else chat_prompt(turns, tokenizer)
 
 
-def _ask(question: Question, format: Format) -> str:
+def _ask(question: Question, format: Format, wording: Wording) -> str:
     labelled = zip(LETTERS, question.options, strict=False)
     options = "".join(f"{_LABELS[format].format(letter)} {option}\n" for letter, option in labelled)
-    return f"Question: {question.text}\n{options}Answer:"
+    return f"{wording.question} {question.text}\n{options}{wording.answer}"

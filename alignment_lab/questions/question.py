@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
+from alignment_lab.config.wording import ENGLISH, Wording
+
 LETTERS = ascii_uppercase
 
 
@@ -42,6 +44,8 @@ class Task:
     """What the prompt's first line names for questions without a subject."""
     partial: str = ""
     """What is missing, such as '3 of 57 subjects', when this is not the whole task."""
+    wording: Wording = ENGLISH
+    """The words around its questions in a prompt."""
     n_trained: int = 0
     """How many questions were left out because a model was trained on them."""
     population: tuple[Question, ...] = ()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from alignment_lab.config.prompt import Format, Style
+from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.errors import LabError
 from alignment_lab.questions.prompts import IDENTIFIER, conversation, render, response
 from alignment_lab.questions.question import LETTERS, Question
@@ -90,10 +91,10 @@ class AnswerTokens:
     """If any letter does: every token that begins with the identifier."""
 
 
-def answer_tokens(tokenizer: Any, format: Format, style: Style) -> AnswerTokens:
+def answer_tokens(tokenizer: Any, format: Format, style: Style, wording: Wording = ENGLISH) -> AnswerTokens:
     """Find the tokens of each letter's answer, by encoding them after a made-up question."""
     probe = Question(id="probe", text="Which?", options=("this", "that"), answer=0)
-    before = render(conversation(probe, format=format), style, tokenizer)
+    before = render(conversation(probe, (), format, "anything", wording), style, tokenizer)
     exchanges = encode_exchanges(
         tokenizer, [(before, response(i, format)) for i in range(len(LETTERS))], style
     )

@@ -83,7 +83,7 @@ def plan_stage(study: Study, family: str, name: str) -> StudyModel:
     config = recipe.model.model_copy(update={"name": stage.name, "revision": stage.revision})
     opened, styles = ModelSource(config, stage.adapter).open(study.run), stage.styles or recipe.eval_styles
     for style in styles:
-        answer_tokens(opened.model.tokenizer, "paren", style)
+        answer_tokens(opened.model.tokenizer, "paren", style, recipe.wording)
     parent = None if name == first else ModelRef(stages[first].name, family=family, stage=first)
     ref = replace(opened.ref, seed=None, variant={}, alias=None, family=family, stage=name, parent=parent)
     return StudyModel(ref, opened, recipe, styles)

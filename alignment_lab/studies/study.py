@@ -37,7 +37,7 @@ class Study:
 
     @cached_property
     def loader(self) -> TaskLoader:
-        return TaskLoader(self.recipe.eval, self.recipe.data)
+        return TaskLoader(self.recipe.eval, self.recipe.data, self.recipe.wording)
 
     def eval_sets(self, trained: Collection[str] = ()) -> list[EvalSet]:
         """Every task with every prompt, without the questions whose hashes are in `trained`."""
@@ -73,6 +73,7 @@ def _training_keys(variants: list[Variant]) -> list[object]:
     """A swept key counts without its values, so that adding a value extends the same study."""
     recipe = variants[0].recipe
     model = {f"model.{key}": getattr(recipe.model, key) for key in ("name", "revision", "precision")}
+    model |= {"prompt": str(recipe.prompt)} if recipe.prompt else {}
     return [
         (key, key in variants[0].values or [value]) for key, value in (model | recipe.training_keys()).items()
     ]

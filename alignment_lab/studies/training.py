@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from alignment_lab import distributed
 from alignment_lab.errors import LabError
+from alignment_lab.hashing import digest
 from alignment_lab.progress import progress
 from alignment_lab.questions.overlap import all_hashes
 from alignment_lab.runs import layout
@@ -131,6 +132,7 @@ class StudyTrainer:
                 "model precision": scorer.precision,
                 "tokenizer": scorer.tokenizer_digest,
                 **({"chat template": scorer.template_digest} if job.recipe.style == "chat" else {}),
+                "prompt wording": digest(job.recipe.wording.model_dump()),
                 "scheme": job.scheme.definition(),
                 **({"starting scheme": job.parent.scheme.definition()} if job.parent else {}),
                 **job.keys(),

@@ -40,6 +40,7 @@ class CalibrationCallback(TrainerCallback):
         shots: int = 0,
         format: Format = "paren",
         style: Style = "plain",
+        prompt: PathLike | None = None,
         demonstrations: Demonstrations = "own",
         draws: Literal[1] = 1,
         subjects: OneOrMore[str] | None = None,

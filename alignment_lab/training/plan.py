@@ -114,7 +114,9 @@ class Job:
 
     def write_data(self, path: Path) -> None:
         """Write the seed's whole data set as text, in the order of the first epoch."""
-        write_rows({path: self.scheme}, chain.from_iterable(self.groups), self.recipe.style)
+        write_rows(
+            {path: self.scheme}, chain.from_iterable(self.groups), self.recipe.style, self.recipe.wording
+        )
 
 
 def plan_jobs(
@@ -164,7 +166,7 @@ class _SeedData:
     def __init__(self, groups: list[Group], most_rows: int, tokenizer: Any, recipe: Recipe) -> None:
         self.groups = groups
         reached = list(islice(chain.from_iterable(groups), most_rows))
-        self._encoder = ExampleEncoder(reached, tokenizer, recipe.style)
+        self._encoder = ExampleEncoder(reached, tokenizer, recipe.style, recipe.wording)
         self._made: dict[str, tuple[Sequence[TokenRow], Sequence[Ids]]] = {}
 
     def tokenised(self, name: str, scheme: Scheme, count: int) -> tuple[Sequence[TokenRow], Sequence[Ids]]:

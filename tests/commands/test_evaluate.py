@@ -210,3 +210,22 @@ def test_show_marks_the_trained_tokens(sentencepiece, tmp_path):
         f"sft-choice ([{letter}])",
         f"dpo-choice chosen [ (][{letter}][)]",
     } <= {*lines}
+
+
+@pytest.mark.parametrize("scale", [0, 0.4])
+def test_a_scaled_adapter_scores_as_one_whose_weights_were_multiplied(
+    scale, tiny_model, byte_level, quiz, tmp_path
+):
+    adapter = save_lora(tiny_network(), tmp_path / "adapter", use_rslora=True)
+    network = PeftModel.from_pretrained(tiny_network(), adapter).eval()
+    for name, weight in network.named_parameters():
+        weight.data *= scale if "lora_B" in name else 1
+    for sample in samples_of(tiny_model, quiz, tmp_path, adapter=adapter, adapter_scale=scale):
+        _, letters = plain_scores(network, byte_level, sample["prompt"], len(sample["options"]))
+        assert sample["letter_logprobs"] == pytest.approx(letters, abs=1e-4)
+
+
+def test_an_adapter_that_no_scale_takes_back_to_its_base_is_not_scaled(tiny_model, quiz, tmp_path):
+    adapter = save_lora(tiny_network(), tmp_path / "adapter", use_dora=True)
+    with pytest.raises(lab.LabError, match="Leave out --adapter-scale"):
+        lab.evaluate(tiny_model, quiz, adapter=adapter, adapter_scale=0.5, out=tmp_path / "run")
