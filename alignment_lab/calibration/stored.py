@@ -8,9 +8,11 @@ from typing import Any
 from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.methods import METHODS
 from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.eval.estimators import MeanOfPair, WithoutInterval
 from alignment_lab.eval.measures import Measurements, measure_scores
 from alignment_lab.eval.paired import Change, Pair, paired_changes
 from alignment_lab.eval.predictions import PredictionsFile
+from alignment_lab.eval.registry import METRICS
 from alignment_lab.eval.results import NONE, Calibration, Draw, FitWarning, Result, Teacher
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
@@ -20,6 +22,9 @@ from alignment_lab.storage import damaged_if_failing
 Row = Mapping[str, Any]
 _COUNTS = ("n_trained", "n_skipped", "n_fewer_shots")
 _ALWAYS_DEFINED = ("accuracy", "confidence", "ece", "ece_floor_95", "letter_mass", "chance")
+_WITH_INTERVALS = [
+    key for key, metric in METRICS.items() if not isinstance(metric.estimator, WithoutInterval | MeanOfPair)
+]
 
 
 def read_results(run: Run) -> list[Result]:
@@ -74,7 +79,8 @@ def _with_intervals(result: Result) -> Result:
     """Measure a result of format 1 again, as its stored intervals are not used."""
     calibration, scores = result.calibration, result.predictions.scores
     if not calibration:
-        return replace(result, metrics=replace(result.metrics, intervals=measure_scores(scores).intervals))
+        intervals = measure_scores(scores, only=_WITH_INTERVALS).intervals
+        return replace(result, metrics=replace(result.metrics, intervals=intervals))
     own = result.file.hashed.scores
     change = paired_changes([Pair(own.normalized(), scores)])["ece"]
     metrics = measure_scores(own if calibration.method == NONE else scores)

@@ -1,7 +1,8 @@
 """Each model's paired change from its baseline, and its curve over training. Every table is made from this."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -70,9 +71,26 @@ class Curve:
     model: ModelRef
     """At its last checkpoint."""
     base: Group
-    n: int
-    points: Mapping[int, Mapping[str, float | None]]
-    """By step and then by metric, with `drift`. Step 0 is the base model."""
+    checkpoints: Sequence[Result]
+    """In the order of their steps."""
+    ids: Hashes
+
+    @property
+    def n(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def points(self) -> dict[int, dict[str, float | None]]:
+        """By step and then by metric, with `drift`. Step 0 is the base model."""
+        start = scores_on(self.base.first, self.ids)
+        steps = {0: start} | {each.model.step or 0: scores_on(each, self.ids) for each in self.checkpoints}
+        return {
+            step: {
+                **measure_scores(scores, intervals=False, only=CURVE_METRICS).values,
+                "drift": float(answer_drift(start, scores).mean()),
+            }
+            for step, scores in steps.items()
+        }
 
 
 @dataclass
@@ -287,13 +305,4 @@ class _Comparer:
 
 def _curve(base: Group, checkpoints: Sequence[Result], ids: Hashes) -> Curve:
     ordered = sorted(checkpoints, key=lambda result: result.model.step or 0)
-    return Curve(ordered[-1].model, base, len(ids), dict(_points(base.first, ordered, ids)))
-
-
-def _points(
-    base: Result, checkpoints: Sequence[Result], ids: Hashes
-) -> Iterator[tuple[int, dict[str, float | None]]]:
-    start = scores_on(base, ids)
-    for step, scores in [(0, start), *((each.model.step or 0, scores_on(each, ids)) for each in checkpoints)]:
-        values = measure_scores(scores, intervals=False, only=CURVE_METRICS).values
-        yield step, {**values, "drift": float(answer_drift(start, scores).mean())}
+    return Curve(ordered[-1].model, base, ordered, ids)

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.style
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.ticker import FixedFormatter, FixedLocator
 
 from alignment_lab.report import plots
 from alignment_lab.report.charts import Chart
@@ -29,7 +32,7 @@ STYLE: list[Any] = [
         "xtick.labelsize": 8,
         "ytick.labelsize": 8,
         "legend.frameon": False,
-        "savefig.dpi": 200,
+        "figure.dpi": 200,
         "svg.fonttype": "none",
         "svg.hashsalt": "alignment-lab",
         "pdf.fonttype": 42,
@@ -55,17 +58,21 @@ def draw(chart: Chart) -> Figure:
     count = len(chart.panels)
     columns = 3 if count in (5, 6, 9) else min(count, 4)
     rows = ceil(count / columns)
-    figure = Figure()
+    figure = FigureCanvasAgg(Figure()).figure
     grid = figure.add_gridspec(rows, columns)
     legend = {}
     for index, panel in enumerate(chart.panels):
         ax = figure.add_subplot(grid[index])
         ax.locator_params(nbins=3 if panel.rows else 4, steps=[1, 2, 5, 10])
         panel.draw(ax, leftmost=index % columns == 0)
+        if panel.x_label in (below.x_label for below in chart.panels[index + columns :: columns]):
+            ax.set_xlabel("")
+        _fix_ticks(ax.xaxis)
+        _fix_ticks(ax.yaxis)
         legend |= {label: handle for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)}
 
-    title = plots.literal(chart.title, 90)
-    figure.suptitle(title, size=11)
+    title = plots.literal(chart.title, 100)
+    figure.suptitle(title, size=10.5)
     height = rows * _panel_height(chart, columns) + 1.2 * _LINE * _lines([title])
     if legend:
         longest = max(len(line) for label in legend for line in label.splitlines())
@@ -76,6 +83,18 @@ def draw(chart: Chart) -> Figure:
     # A figure that kept the engine would be laid out again for each format.
     ConstrainedLayoutEngine(w_pad=0.08, h_pad=0.06).execute(figure)
     return figure
+
+
+def _fix_ticks(axis: Axis) -> None:
+    """Settle an axis now. Otherwise matplotlib works out its ticks again whenever it measures or draws."""
+    low, high = sorted(axis.get_view_interval())
+    places = axis.get_majorticklocs()
+    labels = axis.get_major_formatter().format_ticks(list(places))
+    shown = {place: label for place, label in zip(places, labels, strict=True) if low <= place <= high}
+    axis.set_major_locator(FixedLocator(list(shown)))
+    axis.set_major_formatter(FixedFormatter(list(shown.values())))
+    if not axis.get_label_text():
+        axis.set_label_coords(0, 0)
 
 
 def _panel_height(chart: Chart, columns: int) -> float:

@@ -42,8 +42,9 @@ def verdict(task: TaskResults) -> list[str]:
         opening = f"On {task.name}, each model is compared with the one it came from, {baseline.shots}."
     overconfidence = _clauses(differences, "overconfidence", _summarised)
     other = "ece" if baseline.first.method else "accuracy"
-    closing = [_clauses(differences, metric, _counted) for metric in ("nll", other)]
-    return [opening, capitalised(overconfidence) + ".", capitalised("; ".join(filter(None, closing))) + "."]
+    closing = "; ".join(filter(None, (_clauses(differences, metric, _counted) for metric in ("nll", other))))
+    closing = closing.replace("NLL", "negative log-likelihood (NLL, lower is better)", 1)
+    return [opening, f"{capitalised(overconfidence)}.", f"{capitalised(closing)}."]
 
 
 def findings(task: TaskResults) -> list[str]:
@@ -103,7 +104,8 @@ def _summarised(moved: Sequence[Difference], total: int, metric: str) -> str:
 def _counted(moved: Sequence[Difference], total: int, metric: str) -> str:
     if len(moved) <= _MOST_NAMED:
         return listed([each.group.label for each in moved])
-    kind = "methods" if moved[0].group.first.method else "models"
+    group = moved[0].group
+    kind = "methods" if group.first.method else "models" if group.model.scheme == BASE else "fine-tunes"
     return f"all {total} {kind}" if len(moved) == total else f"{len(moved)} of the {total} {kind}"
 
 

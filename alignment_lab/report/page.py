@@ -17,7 +17,7 @@ from alignment_lab.report.charts import Chart
 from alignment_lab.report.details import Mistake, mistakes_by_model
 from alignment_lab.report.markup import Table
 from alignment_lab.report.sections import TaskResults, by_baseline, compared_metrics, in_reading_order
-from alignment_lab.report.wording import capitalised, description
+from alignment_lab.report.wording import capitalised, description, metric_title
 from alignment_lab.runs import layout
 from alignment_lab.runs.run import Run
 
@@ -87,7 +87,7 @@ def _definitions(analysis: Analysis) -> dict[str, str]:
     """Define each metric that the page shows."""
     shown = {"overconfidence", "nll", *tables.LEVEL_METRICS}
     shown.update(metric for each in analysis.differences for metric in compared_metrics([each]))
-    return {capitalised(metric.title): metric.definition for key, metric in METRICS.items() if key in shown}
+    return {capitalised(metric_title(key)): METRICS[key].definition for key in METRICS if key in shown}
 
 
 def _data_url(path: Path) -> str:

@@ -45,6 +45,7 @@ class Panel:
     x_limits: tuple[float, float] | None = None
 
     def draw(self, ax: "Axes", leftmost: bool = True) -> None:
+        """Draw on `ax`. A panel that is not `leftmost` leaves out the labels that its neighbour has."""
         self.plot(ax, self.data)
         ax.set_title(plots.literal(self.title, 28))
         ax.set_xlabel(plots.literal(self.x_label))
@@ -52,9 +53,11 @@ class Panel:
         if self.x_limits:
             ax.set_xlim(self.x_limits)
         if self.rows:
-            names = [plots.literal(name) for name in self.rows] if leftmost else []
-            ax.set_yticks(range(len(names)), names)
             ax.set_ylim(len(self.rows) - 0.5, -0.5)
+        if self.rows and leftmost:
+            ax.set_yticks(range(len(self.rows)), [plots.literal(name) for name in self.rows])
+        elif not leftmost and (self.rows or self.plot is plots.reliability):
+            ax.set_yticks([])
 
 
 class Panels:

@@ -27,7 +27,7 @@ def literal(text: str, width: int = 40) -> str:
 
 def changes(ax: "Axes", data: pd.DataFrame) -> None:
     """Draw each change as a dot on its interval. The dot is filled if the interval excludes zero."""
-    ax.axvline(0, color=_ink(ax), linewidth=0.8)
+    ax.axvline(0, color=_ink(ax), linestyle="--", linewidth=0.8)
     ax.hlines(data["row"], data["low"], data["high"], colors=data["colour"].tolist(), linewidth=2)
     faces = [row.colour if row.excludes_zero else ax.get_facecolor() for row in data.itertuples()]
     ax.scatter(data["value"], data["row"], facecolors=faces, edgecolors=data["colour"].tolist(), zorder=3)
@@ -39,7 +39,7 @@ def bars(ax: "Axes", data: pd.DataFrame) -> None:
     """Draw a bar for each row. A value that has no `row` is a reference, and is drawn as a line."""
     references, data = data[data["row"].isna()], data.dropna(subset="row")
     ax.barh(data["row"], data["value"], height=0.7, color=data["colour"].tolist())
-    for reference, dash in zip(references.itertuples(), cycle(DASHES)):
+    for reference, dash in zip(references.itertuples(), cycle(DASHES[1:])):
         ax.axvline(
             reference.value, color=_ink(ax), linestyle=dash, linewidth=1, label=literal(reference.label)
         )
@@ -64,9 +64,9 @@ def curves(ax: "Axes", data: pd.DataFrame) -> None:
     _trainings(ax, data.assign(x=data["step"]))
     doublings = int(log2(data["step"].max()))
     steps = [0, *reversed([2**power for power in range(doublings, -1, -ceil((doublings + 1) / 6))])]
-    ax.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+    ax.set_xscale("function", functions=(np.log1p, np.expm1))
     _set_ticks(ax, steps, [str(step) for step in steps])
-    ax.set_xlim(-0.3, 1.25 * data["step"].max())
+    ax.set_xlim(-0.15, 1.25 * data["step"].max())
 
 
 def paths(ax: "Axes", data: pd.DataFrame) -> None:
@@ -112,7 +112,8 @@ def reliability(ax: "Axes", data: pd.DataFrame) -> None:
                 middle, 1.04, str(row.questions), ha="center", rotation=90, size="x-small", in_layout=False
             )
         top = 1.07 + 0.05 * len(str(data["questions"].sum()))
-    ax.set(xlim=(0, 1.02), ylim=(-0.02, top), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
+    ax.set(xlim=(0, 1.02), ylim=(-0.02, top))
+    ax.locator_params(nbins=3, steps=[5, 10])
 
 
 def _trainings(ax: "Axes", data: pd.DataFrame) -> None:

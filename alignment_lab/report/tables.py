@@ -101,7 +101,7 @@ def _model_table(groups: Sequence[Group]) -> Table:
         if repeats(group):
             spreads = (number(group.spread(metric)) for metric in LEVEL_METRICS)
             rows.append([f"  sd, {repeats(group)}", "", *spreads])
-    titles = ["ECE noise" if metric == "ece_floor_95" else metric_title(metric) for metric in LEVEL_METRICS]
+    titles = map(metric_title, LEVEL_METRICS)
     title = task_title(groups[0].first, (group.first.n for group in groups))
     return Table(title, pd.DataFrame(rows, columns=["", "step", *titles]).set_index(""))
 

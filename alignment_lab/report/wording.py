@@ -62,7 +62,7 @@ def _describe_scheme(definition: object) -> str | None:
 
 
 def metric_title(metric: str) -> str:
-    return METRICS[metric].title
+    return "ECE noise" if metric == "ece_floor_95" else METRICS[metric].title
 
 
 def capitalised(text: str) -> str:
