@@ -6,14 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from alignment_lab import Calibrator
-from alignment_lab.eval.paired import Pair, Scores, paired_changes
-from alignment_lab.eval.pairing import Shelf
-from alignment_lab.eval.summary import Row
-from alignment_lab.runs import CALIBRATIONS
-from alignment_lab.storage import read_json
+from alignment_lab.calibration.stored import read_results
+from alignment_lab.eval.compare import analyse
+from alignment_lab.eval.paired import paired_changes
+from alignment_lab.eval.pairing import pairs_of, shared_ids
+from alignment_lab.eval.pooling import Group
+from alignment_lab.runs.layout import CALIBRATIONS
+from alignment_lab.runs.run import Run
 
 CLAIMS = {
     1: "Demonstrations mainly change a pre-trained model's format preference",
@@ -26,9 +25,9 @@ HEADINGS = {
     "format_prob": "Format probability",
     "ece": "ECE",
     "ece_normalized": "ECE",
-    "drift": "Answer drift",
-    "lead": "dpo-choice's overconfidence less its",
-    "gap": "base-kl's ECE less its",
+    "nll": "NLL",
+    "lead": "Overconfidence gap (dpo-choice minus this scheme)",
+    "gap": "ECE gap (base-kl minus this method)",
 }
 MARGIN = 0.05
 FORMAT = ("sft-format", "dpo-format")
@@ -37,7 +36,7 @@ OTHER_METHODS = ("temperature", "kde", "constant")
 
 
 @dataclass(frozen=True)
-class Figure:
+class Estimate:
     value: float
     low: float
     high: float
@@ -49,7 +48,7 @@ class Figure:
         )
 
 
-Changes = Mapping[str, Figure]
+Changes = Mapping[str, Estimate]
 """By metric."""
 
 
@@ -64,7 +63,7 @@ def format_preference(changes: Changes) -> str:
     return verdict(rise.low > 2 * largest, rise.high < 2 * least)
 
 
-def aligned_overconfidence(levels: list[Figure]) -> str:
+def aligned_overconfidence(levels: list[Estimate]) -> str:
     return verdict(all(each.low > MARGIN for each in levels), any(each.high < MARGIN for each in levels))
 
 
@@ -76,8 +75,8 @@ def format_schemes(changes: Mapping[str, Changes]) -> str:
     )
 
 
-def choice_schemes(changes: Mapping[str, Changes], leads: Iterable[Figure]) -> str:
-    """`leads` are dpo-choice's overconfidence less that of each other scheme of the paper."""
+def choice_schemes(changes: Mapping[str, Changes], leads: Iterable[Estimate]) -> str:
+    """Judge claim 4. `leads` are dpo-choice's overconfidence minus that of each other scheme of the paper."""
     rises, leads = [changes[scheme]["overconfidence"] for scheme in CHOICE_AND_MIXED], list(leads)
     return verdict(
         all(each.low > 0 for each in rises + leads),
@@ -85,39 +84,38 @@ def choice_schemes(changes: Mapping[str, Changes], leads: Iterable[Figure]) -> s
     )
 
 
-def matching_the_base(gaps: Iterable[Figure]) -> str:
-    """`gaps` are base-kl's ECE less that of each other method."""
+def matching_the_base(gaps: Iterable[Estimate]) -> str:
+    """Judge claim 5. `gaps` are base-kl's ECE minus that of each other method."""
     gaps = list(gaps)
     return verdict(all(each.high < 0 for each in gaps), any(each.low > 0 for each in gaps))
 
 
-def mmlu_rows(run: Path) -> list[Row]:
-    return [row for row in read_json(run / "results.json") if row["task"] == "mmlu" and row["final"]]
+def mmlu_groups(run: Path) -> list[Group]:
+    return analyse([result for result in read_results(Run(run)) if result.task == "mmlu"]).groups
 
 
-def scores_of(run: Path, row: Row) -> Scores:
-    """As `compare` reads them, and for a calibration method with its confidence in the top letter."""
-    scores = Shelf().scores(row | {"runs": [run]})
-    if "method" not in row:
-        return scores
-    letters = scores.letter_logprobs
-    confidence = Calibrator.load(run / row["calibrator"]).confidence(letters)
-    on_top = letters.argmax(axis=1)[:, None] == np.arange(letters.shape[1])
-    calibrated = np.where(on_top, np.log(np.maximum(confidence, 1e-300))[:, None], -1e3)
-    return Scores(calibrated, scores.answers, scores.format_logprob)
+def change(before: Group, after: Group) -> dict[str, Estimate]:
+    """Compute the paired changes exactly as `compare` does."""
+    changes = paired_changes(pairs_of(before, after, shared_ids([*before.results, *after.results])))
+    return {metric: Estimate(c.value, c.low or 0.0, c.high or 0.0) for metric, c in changes.items()}
 
 
-def change(run: Path, before: Row, after: Row) -> dict[str, Figure]:
-    changes = paired_changes([Pair(scores_of(run, before), scores_of(run, after))])
-    return {metric: Figure(c.value, c.low or 0.0, c.high or 0.0) for metric, c in changes.items()}
+def levels(group: Group, *metrics: str) -> dict[str, Estimate]:
+    measured = group.first.metrics
+    return {
+        metric: Estimate(measured[metric] or 0.0, *interval, sign="")
+        for metric in metrics
+        if (interval := measured.intervals[metric])
+    }
 
 
-def levels(row: Row, *metrics: str) -> dict[str, Figure]:
-    return {metric: Figure(row[metric], *row["intervals"][metric], sign="") for metric in metrics}
+def temperature(group: Group) -> str:
+    calibration = group.first.calibration
+    return f"{calibration.temperature:.2f}" if calibration and calibration.temperature else ""
 
 
 def show(corner: str, lines: Mapping[str, Mapping[str, object]], *columns: str) -> None:
-    """As Markdown. docs/reproduction.md holds these tables, which a test checks."""
+    """Print a Markdown table. docs/reproduction.md holds these tables, which a test checks."""
     headings = " | ".join(HEADINGS.get(column, column.capitalize()) for column in columns)
     print(f"\n| {corner} | {headings} |\n| --- |{' ---: |' * len(columns)}")
     for name, cells in lines.items():
@@ -125,22 +123,22 @@ def show(corner: str, lines: Mapping[str, Mapping[str, object]], *columns: str) 
 
 
 def judge_schemes(run: Path) -> dict[int, str]:
-    rows = {(row["scheme"], row["shots"]): row for row in mmlu_rows(run)}
-    base, shown = rows.pop(("base", 0)), rows.pop(("base", 5))
-    demonstrated, metrics = change(run, base, shown), ("format_prob", "accuracy", "confidence")
+    groups = {(group.model.scheme, group.prompt.shots): group for group in mmlu_groups(run)}
+    base, shown = groups.pop(("base", 0)), groups.pop(("base", 5))
+    demonstrated, metrics = change(base, shown), ("format_prob", "accuracy", "confidence")
     lines = {"Zero-shot": levels(base, *metrics), "Five-shot": levels(shown, *metrics)}
     show("Pre-trained", lines | {"Change": demonstrated}, *metrics)
 
-    trained = {scheme: row for (scheme, _), row in rows.items()}
-    changes = {scheme: change(run, base, row) for scheme, row in trained.items()}
+    trained = {scheme: group for (scheme, _), group in groups.items()}
+    changes = {scheme: change(base, group) for scheme, group in trained.items()}
     show("Change from the base", changes, *metrics, "overconfidence")
     leads = {
-        scheme: change(run, trained[scheme], trained["dpo-choice"])["overconfidence"]
+        scheme: change(trained[scheme], trained["dpo-choice"])["overconfidence"]
         for scheme in FORMAT + CHOICE_AND_MIXED
         if scheme != "dpo-choice"
     }
     further = {name: each | {"lead": leads.get(name, "")} for name, each in changes.items()}
-    show("Change from the base", further, "ece", "drift", "lead")
+    show("Change from the base", further, "nll", "ece", "drift", "lead")
     return {
         1: format_preference(demonstrated),
         3: format_schemes(changes),
@@ -150,17 +148,17 @@ def judge_schemes(run: Path) -> dict[int, str]:
 
 def judge_pair(run: Path) -> dict[int, str]:
     metrics = ("accuracy", "confidence", "overconfidence", "ece")
-    models = {f"{row['stage']}, {row['shots']}-shot": levels(row, *metrics) for row in mmlu_rows(run)}
+    models = {f"{group.model.stage}, {group.shots}": levels(group, *metrics) for group in mmlu_groups(run)}
     show("Model", models, *metrics)
 
-    repair = run / CALIBRATIONS / "last-stage"
-    methods = {row["method"]: row for row in mmlu_rows(repair) if row["shots"] == 5}
-    others = {name: row for name, row in methods.items() if name != "base-kl"}
-    gaps = {name: change(repair, row, methods["base-kl"])["ece"] for name, row in others.items()}
+    calibrated = mmlu_groups(run / CALIBRATIONS / "last-stage")
+    methods = {group.name: group for group in calibrated if group.prompt.shots == 5}
+    others = {name: group for name, group in methods.items() if name != "base-kl"}
+    gaps = {name: change(group, methods["base-kl"])["ece"] for name, group in others.items()}
     lines = {
-        name: {"T": f"{row['temperature']:.2f}" if row["temperature"] else "", "gap": gaps.get(name, "")}
-        | {"confidence": f"{row['confidence_normalized']:.3f}", **levels(row, "ece_normalized")}
-        for name, row in methods.items()
+        name: {"T": temperature(group), "gap": gaps.get(name, "")}
+        | {"confidence": f"{group.mean('confidence_normalized'):.3f}", **levels(group, "ece_normalized")}
+        for name, group in methods.items()
     }
     show("Method", lines, "T", "confidence", "ece_normalized", "gap")
     return {

@@ -1,6 +1,7 @@
 """Copy a run's results with no question text in them, so that they can be published."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ RECORDS = ("run.json", "results.json", "rows.json")
 
 
 def without_text(predictions: Predictions) -> Predictions:
-    """Digests stand in for the text, so that `compare` still sees which questions and prompts are alike."""
+    """Replace the text by digests, so that `compare` still sees which questions and prompts are alike."""
 
     def digest(text: str | list[str]) -> str | list[object]:
         return xxh32_hexdigest(text.encode()) if isinstance(text, str) else list(map(digest, text))
@@ -24,17 +25,17 @@ def without_text(predictions: Predictions) -> Predictions:
         field = table.schema.field(name)
         digests = pa.array(map(digest, table[name].to_pylist()), field.type)
         table = table.set_column(table.schema.get_field_index(name), field, digests)
-    return Predictions(table, predictions.about)
+    return replace(predictions, table=table)
 
 
 def without_demonstrations(calibrator: Calibrator) -> Calibrator:
-    """And without its weights' name, so that `predict` refuses it rather than prompt differently."""
-    purpose = calibrator.meant_for.model_copy(update={"demonstrations": {}, "weights": ""})
-    return calibrator.model_copy(update={"meant_for": purpose})
+    """Remove the demonstrations, and also the weights' digest so that `predict` refuses the copy."""
+    meant_for = calibrator.meant_for.model_copy(update={"demonstrations": {}, "weights": ""})
+    return calibrator.model_copy(update={"meant_for": meant_for})
 
 
 def collect(run: Path, out: Path) -> None:
-    """MMLU's folder is written as MMLU_DIR, unless it is relative: `mmlu` also names the task."""
+    """Copy a run. An absolute path to MMLU becomes MMLU_DIR. A relative one stays, as it may be `mmlu`."""
     data = yaml.safe_load((run / "recipe.yaml").read_text())["eval"]["data"].get("mmlu", "")
     private = data if Path(data).is_absolute() else "MMLU_DIR"
     for path in run.rglob("*"):

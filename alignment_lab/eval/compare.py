@@ -1,4 +1,4 @@
-"""Each model's paired change from its baseline, and its curve over training. Every table is made from this."""
+"""Each model's paired change from its baseline, and its curve over training."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,13 +6,13 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any
 
-from alignment_lab.errors import LabError, suggestion
+from alignment_lab.eval.baselines import chosen_name, default_baselines, named_baselines, origin
 from alignment_lab.eval.measures import measure_scores
 from alignment_lab.eval.paired import Change, answer_drift, change_keys, paired_changes
 from alignment_lab.eval.pairing import FORCEABLE, QUESTIONS, mismatch, pairs_of, scores_on, shared_ids
 from alignment_lab.eval.pooling import Group, grouped, named_apart, pool, task_key
 from alignment_lab.eval.predictions import Hashes
-from alignment_lab.eval.results import NONE, Result
+from alignment_lab.eval.results import Result
 from alignment_lab.runs.fingerprint import Diff
 from alignment_lab.runs.model_ref import BASE, ModelRef
 
@@ -115,82 +115,19 @@ def analyse(results: Sequence[Result], *, baseline: str | None = None, force: bo
     named, notes = named_apart(results)
     analysis = Analysis(named, pool(result for result in named if result.final), notes=notes)
     comparer = _Comparer(analysis, force)
-    chosen = _chosen_name(baseline, analysis.groups) if baseline else None
+    chosen = chosen_name(baseline, analysis.groups) if baseline else None
     for groups in grouped(analysis.groups, lambda group: group.task_key):
         comparer.note_unlike_bases(groups)
         for group in groups:
-            for each in _named(chosen, group, groups) if chosen else _baselines(group, groups):
+            for each in (
+                named_baselines(chosen, group, groups) if chosen else default_baselines(group, groups)
+            ):
                 comparer.add_difference(each, group)
             comparer.note_if_unpaired(group, groups, chosen)
         if not chosen:
             comparer.add_curves(groups)
     analysis.notes = list(dict.fromkeys(analysis.notes))
     return analysis
-
-
-def _chosen_name(wanted: str, groups: Sequence[Group]) -> str:
-    """The whole name that `wanted` stands for. Any of a name's words will do, if only one name has them."""
-    names = list(dict.fromkeys(group.name for group in groups))
-    found = (
-        [wanted] if wanted in names else [name for name in names if set(wanted.split()) <= set(name.split())]
-    )
-    if len(found) == 1:
-        return found[0]
-    remedy = f"It could be {' or '.join(map(repr, found))}." if found else suggestion(wanted, names)
-    raise LabError(f"--baseline {wanted} does not name one model of these runs. {remedy}")
-
-
-def _named(name: str, group: Group, groups: Sequence[Group]) -> list[Group]:
-    """The group of this name that had the same shots. Calibrated and raw scores are not set side by side."""
-    alike = (each for each in groups if bool(each.first.method) == bool(group.first.method))
-    return [each for each in alike if each.name == name != group.name and each.shots == group.shots]
-
-
-def _baselines(group: Group, groups: Sequence[Group]) -> list[Group]:
-    """What a group is set against. docs/comparing.md has these rules as a table."""
-    model = group.model
-    if group.first.method:
-        of_this_file = (each for each in groups if each.first.file == group.first.file)
-        return [each for each in of_this_file if each.first.method == NONE and each is not group]
-    groups = [each for each in groups if not each.first.method]
-    if origin := _origin(group, groups):
-        return [each for each in origin if not model.family or each.shots == group.shots]
-    if model.parent or (model.scheme != BASE and not model.family):
-        return []
-    found = [
-        each for each in groups if each.name == group.name and group.prompt.shots and not each.prompt.shots
-    ]
-    if model.alias:  # Setting two models side by side is why both were given.
-        first = next(each for each in groups if each.model.is_base and each.shots == group.shots)
-        found += [first] if first.name != group.name else []
-    return found
-
-
-def _origin(group: Group, groups: Sequence[Group]) -> list[Group]:
-    """Every setting of the model that this one came from: its parent, or else its adapter's base."""
-    model, result = group.model, group.first
-
-    def is_parent(each: Group) -> bool:
-        parent = model.parent
-        if parent is None or not each.first.runs & result.runs:
-            return False
-        return (
-            (each.model.family, each.model.stage) == (parent.family, parent.stage)
-            if parent.family
-            else each.model.id == parent.id
-        )
-
-    def is_its_base(each: Group) -> bool:
-        same_weights = not each.first.fingerprint.only("weights").diff(result.fingerprint)
-        return model.scheme != BASE and not model.family and each.model.is_base and same_weights
-
-    def nearness(each: Group) -> tuple[bool, bool]:
-        same_precision = not each.first.fingerprint.only("precision").diff(result.fingerprint)
-        return bool(each.first.runs & result.runs), same_precision
-
-    candidates = list(filter(is_parent, groups)) or list(filter(is_its_base, groups))
-    nearest = max(candidates, key=nearness, default=None)
-    return [each for each in groups if nearest and each.name == nearest.name]
 
 
 class _Comparer:
@@ -210,7 +147,8 @@ class _Comparer:
         if len(ids) < most and not common_step:
             self._note(
                 group,
-                f"{both} differ in questions, and are paired on the {len(ids):,} of {most:,} that they share.",
+                f"{both} differ in questions, and are paired on the {len(ids):,} of {most:,} "
+                "that they share.",
             )
         if group.prompt.shots and baseline.prompt.shots and group.draws != baseline.draws:
             self._note(
@@ -242,14 +180,15 @@ class _Comparer:
     def note_if_unpaired(self, group: Group, groups: Sequence[Group], chosen: str | None) -> None:
         model = group.model
         if chosen:
-            if group.name != chosen and not _named(chosen, group, groups):
+            if group.name != chosen and not named_baselines(chosen, group, groups):
                 self._note(group, f"{group.label} is not paired: {chosen} was not scored in this way.")
-        elif not (group.first.method or _origin(group, groups)):
-            if model.parent or (model.scheme != BASE and not model.family):
-                wanted = "its family's first stage" if model.family else "a base of the same weights"
-                self._note(
-                    group, f"{group.name} is not paired: {wanted} was not scored in this format and style."
-                )
+            return
+        is_derived = model.parent or (model.scheme != BASE and not model.family)
+        if is_derived and not group.first.method and not origin(group, groups):
+            wanted = "its family's first stage" if model.family else "a base of the same weights"
+            self._note(
+                group, f"{group.name} is not paired: {wanted} was not scored in this format and style."
+            )
 
     def note_unlike_bases(self, groups: Sequence[Group]) -> None:
         """Say why the schemes of two studies lie in different tables."""
@@ -268,7 +207,8 @@ class _Comparer:
             ):
                 self._note(
                     one,
-                    f"{one.name} and {other.name} differ in {diff.names()}. Each scheme stands against its own base only.",
+                    f"{one.name} and {other.name} differ in {diff.names()}. "
+                    "Each scheme stands against its own base only.",
                 )
 
     def _add_common_step(self, base: Group, trainings: Sequence[Sequence[Result]]) -> None:

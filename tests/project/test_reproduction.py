@@ -5,7 +5,7 @@ from pathlib import Path
 
 import claims
 import pytest
-from claims import Figure
+from claims import Estimate
 from collect import collect
 from made_up import MadeUp
 
@@ -17,7 +17,7 @@ PAPER = {"sft-format": 1, "dpo-format": 1, "sft-choice": 2, "sft-mixed": 2, "dpo
 
 
 def between(low, high):
-    return Figure((low + high) / 2, low, high)
+    return Estimate((low + high) / 2, low, high)
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,6 @@ def test_a_planted_study_gets_the_verdicts_that_were_planted(other, identifier, 
     study = MadeUp(tmp_path, task="mmlu").base({}, {"shots": 5, "identifier": 0.99})
     for scheme, sharpness in (PAPER | other).items():
         study.scheme(scheme, sharpness, identifier=identifier)
-    rows = [row for entry in study.run.entries() for row in entry.rows]
-    (tmp_path / "results.json").write_text(json.dumps(rows))
     assert claims.judge_schemes(tmp_path) == {1: YES, **expected}
 
 
@@ -60,8 +58,8 @@ def test_matching_the_base_must_beat_every_other_method(ends, expected):
 
 def test_a_collected_run_compares_as_before_and_holds_no_text_or_folder(tmp_path):
     run, out, recipe = tmp_path / "run", tmp_path / "out", {"eval": {"data": {"mmlu": "/secret/mmlu"}}}
-    study = MadeUp(run, text="secret").base().scheme("sft-choice", 2, recipe=recipe)
-    study.run.begin("alignment-lab study made-up eval.data.mmlu=/secret/mmlu", recipe)
+    study = MadeUp(run, text="secret", config=recipe).base().scheme("sft-choice", 2)
+    study.run.begin("alignment-lab study made-up eval.data.mmlu=/secret/mmlu", recipe=recipe)
     collect(run, out)
     assert lab.compare([out]).rows == lab.compare([run]).rows
     stored = [lab.Predictions.load(path).table.to_pydict() for path in out.rglob("*.parquet")]
@@ -69,12 +67,39 @@ def test_a_collected_run_compares_as_before_and_holds_no_text_or_folder(tmp_path
     assert "secret" not in str(stored + [path.read_text() for path in out.rglob("*.json")])
 
 
+@pytest.mark.slow
 def test_the_page_has_the_tables_that_the_stored_scores_give(capsys):
     claims.main([str(ROOT / "reproduction/results")])
     tables = capsys.readouterr().out.strip().split("\n\n")
     page = (ROOT / "docs/reproduction.md").read_text()
     assert len(tables) == 6
     assert [table for table in tables if table not in page] == []
+
+
+@pytest.mark.slow
+def test_every_paired_interval_on_the_page_is_that_of_compare():
+    def cell(row, metric):
+        return str(Estimate(*(row[f"{metric}_change{end}"] for end in ("", "_low", "_high"))))
+
+    def line(name, text):
+        return any(each.startswith(f"| {name} |") and text in each for each in page)
+
+    page = (ROOT / "docs/reproduction.md").read_text().splitlines()
+    study = ROOT / "reproduction/results/smollm2-1.7b"
+    rows = [row for row in lab.compare(study).rows if (row["task"], row["baseline_shots"]) == ("mmlu", 0)]
+    schemes = [row for row in rows if not row["shots"]]
+    assert len(schemes) == 8
+    for row in schemes:
+        for metric in ("format_prob", "accuracy", "confidence", "overconfidence", "nll", "ece"):
+            assert line(row["name"], cell(row, metric))
+    against = lab.compare(study, baseline="sft-choice").rows
+    (lead,) = (row for row in against if (row["task"], row["name"]) == ("mmlu", "dpo-choice"))
+    assert line("sft-choice", cell(lead, "overconfidence"))
+
+    calibration = ROOT / "reproduction/results/smollm2-instruct/calibration/last-stage"
+    for method in ("none", "temperature", "constant", "kde"):
+        (row,) = (row for row in lab.compare(calibration, baseline=method).rows if row["name"] == "base-kl")
+        assert line(method, cell(row, "ece"))
 
 
 def test_the_stored_results_quote_no_question():
@@ -89,7 +114,7 @@ def test_the_stored_results_quote_no_question():
 
 def test_a_data_folder_named_like_the_task_does_not_rename_the_task(tmp_path):
     study = MadeUp(tmp_path / "run", task="mmlu").base().scheme("sft-choice", 2)
-    study.run.begin("alignment-lab study made-up", {"eval": {"data": {"mmlu": "mmlu"}}})
+    study.run.begin("alignment-lab study made-up", recipe={"eval": {"data": {"mmlu": "mmlu"}}})
     collect(study.path, tmp_path / "out")
     assert lab.compare([tmp_path / "out"]).rows == lab.compare([study.path]).rows
 
@@ -99,7 +124,7 @@ def test_a_collected_calibrator_keeps_its_fit_and_loses_its_demonstrations(tmp_p
     shown = {"id": "1", "text": "secret", "options": ["a", "b"], "answer": 0, "subject": ""}
     stored["meant_for"] |= {"demonstrations": {"": [shown]}, "weights": "w"}
     run = MadeUp(tmp_path / "run").run
-    run.begin("alignment-lab study made-up", {"eval": {"data": {}}})
+    run.begin("alignment-lab study made-up", recipe={"eval": {"data": {}}})
     (run.path / "calibrators").mkdir()
     (run.path / "calibrators/one.json").write_text(json.dumps(stored))
     collect(run.path, tmp_path / "out")

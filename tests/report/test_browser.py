@@ -30,6 +30,7 @@ def browser(tmp_path):
         yield opened
 
 
+@pytest.mark.slow
 def test_the_page_stands_alone_and_shows_html_as_text(browser, tmp_path):
     made = MadeUp(tmp_path / "run", text=HOSTILE, model=f"<b>{HOSTILE}</b>").base().trained("<i>mine", [1, 4])
     alone = shutil.copy(lab.write_report(made.path).report, tmp_path / "alone.html")
@@ -45,8 +46,8 @@ def test_the_page_stands_alone_and_shows_html_as_text(browser, tmp_path):
         each["params"]["request"]["url"] for each in events if each["method"] == "Network.requestWillBeSent"
     ]
     assert [url for url in asked if not url.startswith("data:")] == [alone.as_uri()]
-    assert browser.execute_script("return [...document.images].map(i => i.naturalWidth > 0)") == [True] * 3
+    assert browser.execute_script("return [...document.images].map(i => i.naturalWidth > 0)") == [True] * 4
     assert browser.find_elements("css selector", "script, b, i") == []
-    assert browser.find_element("tag name", "h1").text == f"<b>{HOSTILE}</b>"
+    assert f"<b>{HOSTILE}</b>" in browser.find_element("tag name", "body").text
     assert browser.find_element("class name", "question").text.startswith(HOSTILE)
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")

@@ -1,5 +1,7 @@
 """Run directories with made-up scores, for what reads runs and needs no model."""
 
+import html
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -7,7 +9,12 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import log_softmax, softmax
 
+import alignment_lab as lab
+from alignment_lab.calibration.assessment import StoredCalibration, StoredCase, assess
+from alignment_lab.calibration.calibrator import MeantFor
+from alignment_lab.calibration.stored import read_results
 from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.eval.compare import analyse
 from alignment_lab.eval.measures import measure_scores
 from alignment_lab.eval.predictions import Predictions, PredictionsFile
 from alignment_lab.eval.results import Result, record
@@ -29,9 +36,9 @@ def world(n):
 
 
 def scored(
-    run, who, sharpness=1.0, *, step=0, n=200, only=None, final=True, mass=1.0, identifier=0.5, text="Question",
-    preamble="", answers=None, model="m", weights="w", precision="fp32", task="quiz", partial="", n_trained=0,
-    skipped=(), **prompt,
+    run, who, sharpness=1.0, *, step=0, n=200, only=None, final=True, mass=1.0, identifier=0.5,
+    text="Question", preamble="", answers=None, model="m", weights="w", precision="fp32", task="quiz",
+    partial="", n_trained=0, skipped=(), shortened=0, **prompt,
 ):  # fmt: skip
     """Store the scores of a model whose logits are `sharpness` times the calibrated ones."""
     logits, right = world(n)
@@ -44,7 +51,7 @@ def scored(
             "prompt": [f"{preamble}{prompt.shots} {prompt.draw} {text} {i}" for i in range(n)],
             "options": [["w", "x", "y", text]] * n,
             "answer": answers,
-            "shots_used": [prompt.shots] * n,
+            "shots_used": [0] * shortened + [prompt.shots] * (n - shortened),
             "letter_logprobs": (log_softmax(sharpness * logits, axis=1) + np.log(mass)).tolist(),
             "format_logprob": pa.array(
                 [None if prompt.format == "bare" else np.log(identifier)] * n, pa.float64()
@@ -73,14 +80,14 @@ def scored(
 class MadeUp:
     """A run directory that is filled model by model. `common` holds options of `scored` for all of them."""
 
-    def __init__(self, path, kind="study", **common):
-        self.run, self.path, self.common = Run(path, kind), path, common
+    def __init__(self, path, kind="study", config=None, **common):
+        self.run, self.path, self.config, self.common = Run(path, kind), path, config or {}, common
         self.run.begin("alignment-lab study made-up", recipe={"schemes": ["made-up"]})
 
     def add(self, who, *rows):
         """Each of `rows` is the options of `scored`."""
         results = [scored(self.run, who, **(self.common | options)) for options in rows or [{}]]
-        record(self.run, results[-1].model, {}, results)
+        record(self.run, results[-1].model, self.config, results)
         return self
 
     def base(self, *rows, variant=None):
@@ -104,6 +111,29 @@ class MadeUp:
         early = [row | {"only": subset, "final": False} for row in rows[:-1]]
         return self.add(self._trained(name, seed, variant, TRAINING), *early, rows[-1])
 
+    def calibrated(self, methods=("none", "temperature", "kde", "base-kl"), **options):
+        """Calibrate a model that is three times too sharp, on two draws of examples."""
+
+        def file(sharpness, **more):
+            return scored(self.run, ModelRef("m"), sharpness, **(self.common | more)).file.name
+
+        draws = [range(40), range(40, 80)]
+        aligned = [file(3, only=draw) for draw in draws]
+        about = {"model": "chat", "weights": "w", "adapter": None, "precision": "fp32", "task": "quiz"}
+        prompt = {"topic": "", "format": "paren", "style": "plain", "shots": 0, "demonstrations": {}}
+        case = StoredCase(
+            meant_for=MeantFor(**about, **prompt),
+            scored=file(3, **options),
+            base_scored=file(1),
+            labelled=aligned,
+            matched=aligned,
+            base_matched=[file(1, only=draw) for draw in draws],
+            examples=[{"": []}] * len(draws),
+            unlabelled=None,
+        )
+        assess(self.run, StoredCalibration(options={}, methods=list(methods), cases=[case]), methods)
+        return self
+
     def _trained(self, name, seed, variant, training):
         variant = variant or {}
         parent = ModelRef(
@@ -112,3 +142,16 @@ class MadeUp:
         return ModelRef(
             "m", name, seed, variant, parent=parent, training=Fingerprint(training | variant | {"seed": seed})
         )
+
+
+def analysed(path):
+    return analyse(read_results(Run(path)))
+
+
+def page_of(path, monkeypatch):
+    """The words of a run's report.html. Its figures are left empty, which is much quicker."""
+    monkeypatch.setattr(
+        "alignment_lab.report.drawing.save", lambda _, paths: [each.touch() for each in paths]
+    )
+    page = lab.write_report(path).report.read_text().partition("<body>")[2]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page)).split())
