@@ -1,15 +1,15 @@
 """Reading the results of a run directory back, each calibrated one with its calibrator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.methods import METHODS
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.eval.estimators import MeanOfPair, WithoutInterval
-from alignment_lab.eval.measures import Measurements, measure_scores
+from alignment_lab.eval.measures import Interval, Measurements, measure_scores
 from alignment_lab.eval.paired import Change, Pair, paired_changes
 from alignment_lab.eval.predictions import PredictionsFile
 from alignment_lab.eval.registry import METRICS
@@ -75,13 +75,32 @@ def _calibration(row: Row, file: PredictionsFile) -> Calibration:
     )
 
 
+class _LazyIntervals(Mapping[str, Interval | None]):
+    """A model's intervals, computed when they are first read. `compare` never reads them."""
+
+    def __init__(self, file: PredictionsFile) -> None:
+        self._file = file
+
+    @cached_property
+    def _intervals(self) -> Mapping[str, Interval | None]:
+        return measure_scores(self._file.hashed.scores, only=_WITH_INTERVALS).intervals
+
+    def __getitem__(self, key: str) -> Interval | None:
+        return self._intervals[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._intervals)
+
+    def __len__(self) -> int:
+        return len(self._intervals)
+
+
 def _with_intervals(result: Result) -> Result:
     """Measure a result of format 1 again, as its stored intervals are not used."""
-    calibration, scores = result.calibration, result.predictions.scores
+    calibration = result.calibration
     if not calibration:
-        intervals = measure_scores(scores, only=_WITH_INTERVALS).intervals
-        return replace(result, metrics=replace(result.metrics, intervals=intervals))
-    own = result.file.hashed.scores
+        return replace(result, metrics=replace(result.metrics, intervals=_LazyIntervals(result.file)))
+    own, scores = result.file.hashed.scores, result.predictions.scores
     change = paired_changes([Pair(own.normalized(), scores)])["ece"]
     metrics = measure_scores(own if calibration.method == NONE else scores)
     return replace(result, metrics=metrics, calibration=replace(calibration, ece_change=change))

@@ -52,7 +52,8 @@ def _changes(task: TaskResults, panels: Panels) -> Iterator[Chart]:
         f"Change from {against}\n{task_title(task.groups[0].first, (each.n for each in differences))}",
         "Each dot is a model's value minus its baseline's on the same questions, and each line is a 95% "
         "interval. A filled dot means that the interval excludes zero. Overconfidence is confidence minus "
-        "accuracy. Lower is better for NLL (negative log-likelihood) and ECE (expected calibration error).",
+        "accuracy, and is best at zero, so a rise helps a model that starts below zero. Lower is better for "
+        "NLL (negative log-likelihood) and ECE (expected calibration error).",
         [panels.changes(differences, metric) for metric in _leading_metrics(differences)],
         task.key,
         "changes",

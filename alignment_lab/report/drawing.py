@@ -100,7 +100,7 @@ def _fix_ticks(axis: Axis) -> None:
 def _panel_height(chart: Chart, columns: int) -> float:
     """Return the height of a panel together with its title and its labels."""
     first = chart.panels[0]
-    text = 0.55 + _LINE * _lines([plots.literal(panel.title, 28) for panel in chart.panels])
+    text = 0.55 + _LINE * _lines([plots.literal(panel.title, plots.TITLE_WIDTH) for panel in chart.panels])
     if first.rows:
         series = first.data["series"].nunique() if "series" in first.data else 1
         pitch = max(_LINE * _lines([plots.literal(name) for name in first.rows]) + 0.12, 0.1 * series + 0.16)

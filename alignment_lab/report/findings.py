@@ -40,11 +40,10 @@ def verdict(task: TaskResults) -> list[str]:
         opening = _standing(task, baseline)
     else:
         opening = f"On {task.name}, each model is compared with the one it came from, {baseline.shots}."
+    if baseline.first.method:
+        return [opening, _remaining_gaps(differences), _side_effects(differences, "ece")]
     overconfidence = _clauses(differences, "overconfidence", _summarised)
-    other = "ece" if baseline.first.method else "accuracy"
-    closing = "; ".join(filter(None, (_clauses(differences, metric, _counted) for metric in ("nll", other))))
-    closing = closing.replace("NLL", "negative log-likelihood (NLL, lower is better)", 1)
-    return [opening, f"{capitalised(overconfidence)}.", f"{capitalised(closing)}."]
+    return [opening, f"{capitalised(overconfidence)}.", _side_effects(differences, "accuracy")]
 
 
 def findings(task: TaskResults) -> list[str]:
@@ -52,16 +51,13 @@ def findings(task: TaskResults) -> list[str]:
     if not (main := task.main_differences):
         return [f"{_standing(task, group)} {_against_noise(group)}" for group in task.groups]
     said = []
-    for metric in compared_metrics(main):
-        if metric != "drift":
-            changes = {each.group.label: each.changes[metric] for each in main if metric in each.changes}
-            unchanged = [label for label, change in changes.items() if not change.direction]
-            rest = (
-                f"; no difference is shown for {listed(unchanged)}"
-                if 0 < len(unchanged) < len(changes)
-                else ""
-            )
-            said.append(f"{capitalised(_clauses(main, metric, _in_full))}{rest}.")
+    for metric in (each for each in compared_metrics(main) if each != "drift"):
+        defined = [each for each in main if metric in each.changes]
+        unchanged = [_name(each, main) for each in defined if not each.changes[metric].direction]
+        sentence = capitalised(_clauses(main, metric, _in_full))
+        if 0 < len(unchanged) < len(defined):
+            sentence += f"; no difference is shown for {listed(unchanged)}"
+        said.append(f"{sentence}.")
     return [*said, *_over_draws(main)]
 
 
@@ -74,47 +70,73 @@ def movement(metric: str, change: Change) -> str:
     return "overconfidence fell" if change.before > 0 else "underconfidence fell"
 
 
-Naming = Callable[[Sequence[Difference], int, str], str]
-"""Names the models that moved one way, given them by size, the number of all models, and the metric."""
+Naming = Callable[[Sequence[Difference], Sequence[Difference], str], str]
+"""Names the models that moved one way. It is given those, largest change first, then all, and the metric."""
 
 
 def _clauses(differences: Sequence[Difference], metric: str, naming: Naming) -> str:
     defined = [each for each in differences if metric in each.changes]
     moved = [each for each in defined if each.changes[metric].direction]
     moved.sort(key=lambda each: -abs(each.changes[metric].value))
-    if defined and not moved:
+    if not moved:
         return f"no difference in {metric_title(metric)} is shown"
     return ", and ".join(
-        f"{movement(metric, same[0].changes[metric])} with {naming(same, len(defined), metric)}"
+        f"{movement(metric, same[0].changes[metric])} with {naming(same, defined, metric)}"
         for same in grouped(moved, lambda each: movement(metric, each.changes[metric]))
     )
 
 
-def _in_full(moved: Sequence[Difference], total: int, metric: str) -> str:
-    return listed([f"{each.group.label} ({_amount(each.changes[metric], metric)})" for each in moved])
+def _in_full(moved: Sequence[Difference], everyone: Sequence[Difference], metric: str) -> str:
+    return listed([f"{_name(each, everyone)} ({_amount(each.changes[metric], metric)})" for each in moved])
 
 
-def _summarised(moved: Sequence[Difference], total: int, metric: str) -> str:
+def _summarised(moved: Sequence[Difference], everyone: Sequence[Difference], metric: str) -> str:
     if len(moved) <= _MOST_NAMED:
-        return _in_full(moved, total, metric)
-    most, least = (_in_full([each], total, metric) for each in (moved[0], moved[-1]))
-    return f"{_counted(moved, total, metric)}, most with {most} and least with {least}"
+        return _in_full(moved, everyone, metric)
+    most, least = (_in_full([each], everyone, metric) for each in (moved[0], moved[-1]))
+    return f"{_counted(moved, everyone, metric)}, most with {most} and least with {least}"
 
 
-def _counted(moved: Sequence[Difference], total: int, metric: str) -> str:
+def _counted(moved: Sequence[Difference], everyone: Sequence[Difference], metric: str) -> str:
     if len(moved) <= _MOST_NAMED:
-        return listed([each.group.label for each in moved])
-    group = moved[0].group
+        return listed([_name(each, everyone) for each in moved])
+    group, total = moved[0].group, len(everyone)
     kind = "methods" if group.first.method else "models" if group.model.scheme == BASE else "fine-tunes"
     return f"all {total} {kind}" if len(moved) == total else f"{len(moved)} of the {total} {kind}"
+
+
+def _name(difference: Difference, everyone: Sequence[Difference]) -> str:
+    """Name a model, with its shots only if they are not the same throughout."""
+    shots = {group.shots for each in everyone for group in (each.group, each.baseline)}
+    group = difference.group
+    return f"{group.name} at {group.shots}" if len(shots) > 1 else group.name
 
 
 def _amount(change: Change, metric: str) -> str:
     if abs(change.value) < 0.0005:
         return "by under 0.001"
-    if movement(metric, change).startswith("underconfidence"):
-        return f"confidence minus accuracy went from {change.before:+.3f} to {change.after:+.3f}"
-    return signed(change.value)
+    is_reversed = movement(metric, change).startswith("underconfidence")  # A sign would mislead.
+    return f"by {abs(change.value):.3f}" if is_reversed else signed(change.value)
+
+
+def _remaining_gaps(methods: Sequence[Difference]) -> str:
+    """Say how far confidence lies from accuracy after the methods that come nearest and furthest."""
+    gaps = {each.group.name: each.changes["overconfidence"].after or 0.0 for each in methods}
+    order = sorted(gaps, key=lambda name: abs(gaps[name]))
+    nearest, furthest = (f"{signed(gaps[name])} with {name}" for name in (order[0], order[-1]))
+    if not order[1:]:
+        return f"After calibration, confidence minus accuracy is {nearest}."
+    ends = f"nearest zero at {nearest}, and furthest at {furthest}"
+    return f"After calibration, confidence minus accuracy is {ends}."
+
+
+def _side_effects(differences: Sequence[Difference], metric: str) -> str:
+    """Say what happened to NLL and to one more metric."""
+    metrics = [each for each in ("nll", metric) if each in compared_metrics(differences)]
+    sentence = "; ".join(_clauses(differences, each, _counted) for each in metrics)
+    if not any(each.changes[key].direction for each in differences for key in metrics if key in each.changes):
+        sentence = f"no difference is shown in {' or '.join(map(metric_title, metrics))}"
+    return capitalised(sentence.replace("NLL", "negative log-likelihood (NLL, lower is better)", 1)) + "."
 
 
 def _standing(task: TaskResults, group: Group) -> str:

@@ -47,7 +47,7 @@ class Panel:
     def draw(self, ax: "Axes", leftmost: bool = True) -> None:
         """Draw on `ax`. A panel that is not `leftmost` leaves out the labels that its neighbour has."""
         self.plot(ax, self.data)
-        ax.set_title(plots.literal(self.title, 28))
+        ax.set_title(plots.literal(self.title, plots.TITLE_WIDTH))
         ax.set_xlabel(plots.literal(self.x_label))
         ax.set_ylabel(self.y_label if leftmost else "")
         if self.x_limits:

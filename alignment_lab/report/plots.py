@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 MARKERS = "osD^vP<>Xp"
 DASHES = ("-", "--", ":", "-.")
-_INTERVAL = "95% interval"
+TITLE_WIDTH = 24
+"""The characters in a line of a panel's title."""
 
 
 def literal(text: str, width: int = 40) -> str:
@@ -143,7 +144,7 @@ def _trainings(ax: "Axes", data: pd.DataFrame) -> None:
 def _uncertainty(ax: "Axes", data: pd.DataFrame) -> None:
     """Draw the intervals over questions, and a dot for each seed or draw."""
     if data["low"].notna().any():
-        ax.hlines(data["row"], data["low"], data["high"], color=_ink(ax), linewidth=0.8, label=_INTERVAL)
+        ax.hlines(data["row"], data["low"], data["high"], color=_ink(ax), linewidth=0.8, label="95% interval")
     repeats = [
         (value, row.row if pd.isna(row.low) else row.row + 0.2)
         for row in data.itertuples()
