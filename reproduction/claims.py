@@ -11,6 +11,7 @@ from alignment_lab.eval.compare import analyse
 from alignment_lab.eval.paired import paired_changes
 from alignment_lab.eval.pairing import pairs_of, shared_ids
 from alignment_lab.eval.pooling import Group
+from alignment_lab.report.wording import number, signed
 from alignment_lab.runs.layout import CALIBRATIONS
 from alignment_lab.runs.run import Run
 
@@ -40,12 +41,11 @@ class Estimate:
     value: float
     low: float
     high: float
-    sign: str = "+"
+    is_change: bool = True
 
     def __str__(self) -> str:
-        return "{:{sign}.3f} [{:{sign}.3f}, {:{sign}.3f}]".format(
-            self.value, self.low, self.high, sign=self.sign
-        )
+        value, low, high = map(signed if self.is_change else number, (self.value, self.low, self.high))
+        return f"{value} [{low}, {high}]"
 
 
 Changes = Mapping[str, Estimate]
@@ -103,7 +103,7 @@ def change(before: Group, after: Group) -> dict[str, Estimate]:
 def levels(group: Group, *metrics: str) -> dict[str, Estimate]:
     measured = group.first.metrics
     return {
-        metric: Estimate(measured[metric] or 0.0, *interval, sign="")
+        metric: Estimate(measured[metric] or 0.0, interval.low, interval.high, is_change=False)
         for metric in metrics
         if (interval := measured.intervals[metric])
     }

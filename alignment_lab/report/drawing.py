@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib.style
+from matplotlib.artist import Artist
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -60,7 +61,7 @@ def draw(chart: Chart) -> Figure:
     rows = ceil(count / columns)
     figure = FigureCanvasAgg(Figure()).figure
     grid = figure.add_gridspec(rows, columns)
-    legend = {}
+    legend: dict[str, Artist] = {}
     for index, panel in enumerate(chart.panels):
         ax = figure.add_subplot(grid[index])
         ax.locator_params(nbins=3 if panel.rows else 4, steps=[1, 2, 5, 10])
@@ -77,7 +78,7 @@ def draw(chart: Chart) -> Figure:
     if legend:
         longest = max(len(line) for label in legend for line in label.splitlines())
         across = min(len(legend), 115 // (longest + 9))
-        figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=across)
+        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=across)
         height += ceil(len(legend) / across) * (_LINE * _lines(list(legend)) + 0.04) + 0.1
     figure.set_size_inches(_WIDTH, height)
     # A figure that kept the engine would be laid out again for each format.
