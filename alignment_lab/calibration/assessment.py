@@ -13,11 +13,12 @@ from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, FittedO
 from alignment_lab.calibration.methods import METHODS, Method, temperature_of
 from alignment_lab.calibration.orders import IN_ORDERS, earlier_examples
 from alignment_lab.errors import LabError
+from alignment_lab.eval.calibrated import NONE, Calibration, Draw, FitWarning, Teacher
 from alignment_lab.eval.measures import measure_scores
 from alignment_lab.eval.metrics import ece
 from alignment_lab.eval.paired import Pair, paired_changes
 from alignment_lab.eval.predictions import Predictions, PredictionsFile
-from alignment_lab.eval.results import NONE, Calibration, Draw, FitWarning, Result, Teacher, record
+from alignment_lab.eval.results import Result, record
 from alignment_lab.runs import layout
 from alignment_lab.runs.model_ref import BASE, short_name, slug
 from alignment_lab.runs.run import Run

@@ -8,7 +8,7 @@ from alignment_lab.calibration.methods import METHODS
 from alignment_lab.config.recipe import Distinct, Draws, NotEmpty
 from alignment_lab.config.schema import Config, Several
 from alignment_lab.errors import suggestion
-from alignment_lab.eval.results import NONE
+from alignment_lab.eval.calibrated import NONE
 
 
 def _known(method: str) -> str:

@@ -8,12 +8,13 @@ from typing import Any
 from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.methods import METHODS
 from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.eval.calibrated import NONE, Calibration, Draw, FitWarning, Teacher
 from alignment_lab.eval.estimators import MeanOfPair, WithoutInterval
 from alignment_lab.eval.measures import Interval, Measurements, measure_scores
 from alignment_lab.eval.paired import Change, Pair, paired_changes
 from alignment_lab.eval.predictions import PredictionsFile
 from alignment_lab.eval.registry import METRICS
-from alignment_lab.eval.results import NONE, Calibration, Draw, FitWarning, Result, Teacher
+from alignment_lab.eval.results import Result
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run, StoredRows

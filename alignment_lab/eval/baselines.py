@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from alignment_lab.errors import LabError, suggestion
+from alignment_lab.eval.calibrated import NONE
 from alignment_lab.eval.pooling import Group
-from alignment_lab.eval.results import NONE
 from alignment_lab.runs.model_ref import BASE
 
 

@@ -5,81 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from statistics import stdev
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 from pydantic import JsonValue
 
 from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.eval.calibrated import Calibration
 from alignment_lab.eval.measures import Measurements, measure_scores
-from alignment_lab.eval.metrics import reliability_bins
-from alignment_lab.eval.paired import Change
 from alignment_lab.eval.predictions import Predictions, PredictionsFile
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run
 
-NONE = "none"
-"""The calibration method that only renormalises, against which the others are judged."""
 _TOKENS_SHOWN = 5
-
-
-class AppliesCalibration(Protocol):
-    def apply(self, predictions: Predictions) -> Predictions: ...
-
-
-@dataclass(frozen=True)
-class Draw:
-    """How a calibration method did with one draw of examples."""
-
-    temperature: float | None
-    confidence: float
-    ece: float
-
-
-@dataclass(frozen=True)
-class FitWarning:
-    draw: int
-    subject: str
-    caution: str
-
-
-@dataclass(frozen=True)
-class Teacher:
-    """The pre-trained model that a calibration matches, on the scored questions."""
-
-    model: str
-    shots: int
-    metrics: Measurements
-
-
-@dataclass(frozen=True)
-class Calibration:
-    """What a result adds when its confidences have been calibrated. It is for the first draw of examples."""
-
-    method: str
-    calibrator: AppliesCalibration = field(repr=False)
-    file: str
-    """The calibrator's path from the run directory."""
-    fitted: bool
-    """Whether the method learns from examples, so that another draw of them could change the result."""
-    draws: Sequence[Draw]
-    warnings: Sequence[FitWarning]
-    per_subject: bool
-    subject_temperatures: Mapping[str, float | None]
-    ece_change: Change
-    teacher: Teacher | None
-
-    @property
-    def temperature(self) -> float | None:
-        """The median over subjects, if each has its own."""
-        return self.draws[0].temperature
-
-    def spread(self, key: str) -> float | None:
-        """The standard deviation of `temperature`, `confidence` or `ece` over the draws."""
-        values = [getattr(draw, key) for draw in self.draws]
-        return stdev(values) if len(values) > 1 and None not in values else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,25 +108,7 @@ class Result:
         }
         if self.base:
             row["base"] = self.base.to_json()
-        return self._with_calibration(row, self.calibration) if self.calibration else row
-
-    def _with_calibration(self, row: dict[str, Any], calibration: Calibration) -> dict[str, Any]:
-        teacher, change, scores = calibration.teacher, calibration.ece_change, self.predictions.scores
-        row["intervals"]["ece_change"] = None if change.low is None else [change.low, change.high]
-        for name, subject in row["subjects"].items():
-            subject["temperature"] = calibration.subject_temperatures[name]
-        return row | {
-            "method": calibration.method,
-            "temperature": calibration.temperature,
-            "ece_change": change.value,
-            "reliability": reliability_bins(scores.confidence, scores.correct).as_lists(),
-            "draws": [asdict(draw) for draw in calibration.draws],
-            "spread": {key: calibration.spread(key) for key in ("temperature", "confidence", "ece")},
-            "cautions": [asdict(warning) for warning in calibration.warnings],
-            "per_subject": calibration.per_subject,
-            "calibrator": calibration.file,
-            "base": teacher and {"model": teacher.model, "shots": teacher.shots, **teacher.metrics.to_json()},
-        }
+        return self.calibration.add_to(row, self.predictions.scores) if self.calibration else row
 
 
 def record(run: Run, model: ModelRef, config: Mapping[str, JsonValue], results: Sequence[Result]) -> None:

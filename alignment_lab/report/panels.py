@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from alignment_lab.calibration.methods import METHODS
+from alignment_lab.eval.calibrated import NONE
 from alignment_lab.eval.compare import Curve, Difference
 from alignment_lab.eval.pooling import Group
-from alignment_lab.eval.results import NONE
 from alignment_lab.report import frames, plots
 from alignment_lab.report.sections import rank, swept_value
 from alignment_lab.report.wording import metric_title, without_keys

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from alignment_lab.eval.calibrated import NONE
 from alignment_lab.eval.compare import Difference
 from alignment_lab.eval.pooling import Group, grouped
-from alignment_lab.eval.results import NONE
 from alignment_lab.report import frames
 from alignment_lab.report.markup import Table
 from alignment_lab.report.sections import TaskResults, baseline_name, compared_metrics, swept_value

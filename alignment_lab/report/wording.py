@@ -8,6 +8,7 @@ from alignment_lab.eval.pooling import Group
 from alignment_lab.eval.registry import METRICS
 from alignment_lab.eval.results import Result
 from alignment_lab.runs.model_ref import BASE
+from alignment_lab.training.schemes import describe_definition
 
 TRAINED_TASK = "word_picking"
 _TASK_KINDS = {"general_knowledge": "model-written", TRAINED_TASK: "held-out words"}
@@ -54,11 +55,7 @@ def description(group: Group) -> str | None:
     if method := group.first.method:
         return METHODS[method].description
     training = group.model.training
-    return _describe_scheme(training["scheme"]) if "scheme" in training else None
-
-
-def _describe_scheme(definition: object) -> str | None:
-    return None
+    return describe_definition(training["scheme"]) if "scheme" in training else None
 
 
 def metric_title(metric: str) -> str:
