@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from alignment_lab.eval.calibrated import NONE
 from alignment_lab.eval.compare import Difference
 from alignment_lab.eval.pooling import Group, grouped
-from alignment_lab.eval.results import NONE
 from alignment_lab.report import frames
 from alignment_lab.report.markup import Table
 from alignment_lab.report.sections import TaskResults, baseline_name, compared_metrics, swept_value
@@ -101,7 +101,7 @@ def _model_table(groups: Sequence[Group]) -> Table:
         if repeats(group):
             spreads = (number(group.spread(metric)) for metric in LEVEL_METRICS)
             rows.append([f"  sd, {repeats(group)}", "", *spreads])
-    titles = ["ECE noise" if metric == "ece_floor_95" else metric_title(metric) for metric in LEVEL_METRICS]
+    titles = map(metric_title, LEVEL_METRICS)
     title = task_title(groups[0].first, (group.first.n for group in groups))
     return Table(title, pd.DataFrame(rows, columns=["", "step", *titles]).set_index(""))
 
