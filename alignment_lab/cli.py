@@ -58,7 +58,7 @@ RunDir = Annotated[Path, Argument(metavar="RUN_DIR", help="Finished or not.")]
 ModelName = Annotated[str, text("ID|DIR", "A causal language model.")]
 Methods = Annotated[
     list[str] | None,
-    text("NAME", "Some of: temperature, constant, kde, isotonic, base-kl, daca.", "--method"),
+    text("NAME", "Some of: temperature, constant, kde, isotonic, base-kl, daca, undo.", "--method"),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print the rows as one JSON list, and nothing else.")]
 
@@ -163,6 +163,13 @@ def calibrate(
     per_subject: Annotated[
         bool, Option("--per-subject", help="Fit each subject on its own examples.")
     ] = False,
+    labelled: Annotated[
+        str | None, text("FILE|train|validation", "Fit on these questions, or on that split of the task.")
+    ] = None,
+    coverage: Annotated[float | None, text("P", "Add answer sets that hold the answer this often.")] = None,
+    max_error: Annotated[
+        float | None, text("E", "Add a confidence above which the error rate stays under this.")
+    ] = None,
     unlabelled: Annotated[Path | None, text("FILE", "Questions on which to fit base-kl and daca.")] = None,
     base_shots: Annotated[int | None, text("K", "Examples shown to the base model before those (M).")] = None,
     out: Out = None,
@@ -172,6 +179,9 @@ def calibrate(
     """Fit the post-hoc methods, compare them, and save their calibrators."""
     options |= {"base": base, "base_revision": base_revision, "methods": methods, "examples": examples}
     options |= {
+        "labelled": labelled,
+        "coverage": coverage,
+        "max_error": max_error,
         "orders": orders,
         "per_subject": per_subject,
         "unlabelled": unlabelled,

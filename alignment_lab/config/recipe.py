@@ -83,6 +83,8 @@ class EvalConfig(Config):
     draws: Draws = 1
     demonstrations: Annotated[Several[Literal["own", "word_picking"]], NotEmpty, Distinct] = ["own"]
     seed: Seed = 0
+    rotate: bool = False
+    generate: bool = False
     columns: dict[str, str] = {}
     answer_base: Literal[0, 1] | None = None
     encoding: str | None = None
