@@ -1,6 +1,6 @@
 """Reading the results of a run directory back, each calibrated one with its calibrator."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any

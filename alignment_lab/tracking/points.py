@@ -34,8 +34,8 @@ def result_points(run: Run, model: ModelRef) -> Iterator[Point]:
             counts = {"n": result.n, "n_skipped": result.n_skipped, "n_fewer_shots": result.n_fewer_shots}
             fit = result.calibration
             of_fit = {"temperature": fit.temperature, "ece_change": fit.ece_change.value} if fit else {}
-            values = _defined({**result.metrics.values, **counts, **of_fit})
-            yield Point(_series("final", result), result.model.step or 0, values)
+            final = _defined({**result.metrics.values, **counts, **of_fit})
+            yield Point(_series("final", result), result.model.step or 0, final)
     for difference in analysis.differences:
         result = difference.group.first
         if result.model.id == model.id and not result.method:
