@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from planned import last_wins
 import torch
+from planned import last_wins
 
 import alignment_lab as lab
 from alignment_lab.models import local
@@ -17,7 +17,12 @@ TWO = ["schemes=sft-mixed,dpo-choice", "eval.tasks=word_picking", "eval.base_sho
 @pytest.fixture(scope="module")
 def interrupted(small, tmp_path_factory):
     root = tmp_path_factory.mktemp("interrupted")
-    command = [sys.executable, Path(__file__).parents[1] / "support/interrupted.py", root, *last_wins([*small, *TWO])]
+    command = [
+        sys.executable,
+        Path(__file__).parents[1] / "support/interrupted.py",
+        root,
+        *last_wins([*small, *TWO]),
+    ]
     environment = os.environ | {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -102,7 +107,9 @@ def test_adding_a_scheme_a_seed_or_a_task_computes_only_what_is_new(small, tmp_p
         }
 
     first = last_wins([*small, "train.max_steps=1", "eval.base_shots=0"])
-    lab.study("quickstart", last_wins([*first, "schemes=sft-format", "eval.tasks=word_picking"]), out=tmp_path)
+    lab.study(
+        "quickstart", last_wins([*first, "schemes=sft-format", "eval.tasks=word_picking"]), out=tmp_path
+    )
     before = stamps()
     lab.study("quickstart", last_wins([*first, "schemes=sft-format,dpo-format", "seeds=0,1"]), out=tmp_path)
     assert stamps().items() >= before.items()

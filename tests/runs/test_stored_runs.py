@@ -13,7 +13,9 @@ from alignment_lab.runs.run import Run
 @pytest.fixture(params=sorted(path.name for path in (Path(__file__).parents[1] / "stored").iterdir()))
 def stored(request, tmp_path, monkeypatch):
     """A random tiny model, a study of it with a calibration, and a file of questions."""
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored" / request.param, tmp_path / "stored"))
+    monkeypatch.chdir(
+        shutil.copytree(Path(__file__).parents[1] / "stored" / request.param, tmp_path / "stored")
+    )
 
 
 def figures(rows):
