@@ -1,6 +1,6 @@
 """Reading the results of a run directory back, each calibrated one with its calibrator."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -16,21 +16,20 @@ from alignment_lab.eval.registry import METRICS
 from alignment_lab.eval.results import NONE, Calibration, Draw, FitWarning, Result, Teacher
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
-from alignment_lab.runs.run import Run
+from alignment_lab.runs.run import Run, StoredRows
 from alignment_lab.storage import damaged_if_failing
 
 Row = Mapping[str, Any]
-_COUNTS = ("n_trained", "n_skipped", "n_fewer_shots")
 _ALWAYS_DEFINED = ("accuracy", "confidence", "ece", "ece_floor_95", "letter_mass", "chance")
 _WITH_INTERVALS = [
     key for key, metric in METRICS.items() if not isinstance(metric.estimator, WithoutInterval | MeanOfPair)
 ]
 
 
-def read_results(run: Run) -> list[Result]:
-    """Every result that the directory holds so far, in the order in which the models were scored."""
+def read_results(run: Run, only: Sequence[StoredRows] | None = None) -> list[Result]:
+    """Every result that the directory holds so far, or those in `only`, in the order of scoring."""
     open_file, results = cache(partial(PredictionsFile, run.path)), []
-    for stored in run.stored_rows():
+    for stored in run.stored_rows() if only is None else only:
         with damaged_if_failing(stored.path):
             results += [_result(row, stored.model, open_file) for row in stored.rows]
     return results
@@ -49,7 +48,9 @@ def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFil
         Fingerprint(dict(row["fingerprint"])),
         file,
         row["partial"],
-        *(int(row[key]) for key in _COUNTS),
+        int(row["n_trained"]),
+        int(row["n_skipped"]),
+        int(row["n_fewer_shots"]),
         instead_of_identifier=dict(row["instead_of_identifier"]),
         instead_of_letter=dict(row["instead_of_letter"]),
         final=row["final"],
