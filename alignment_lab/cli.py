@@ -231,7 +231,7 @@ def compare(
         "json" if as_json else format,
     )
     print(comparison.table(format, absolute=absolute))
-    for caution in comparison.cautions if format in ("csv", "json") else ():
+    for caution in comparison.cautions if format != "text" else ():
         print(f"! {caution}", file=sys.stderr)
 
 

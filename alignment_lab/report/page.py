@@ -1,6 +1,5 @@
 """report.html: the question, the verdict, tables and figures in one file that runs no script."""
 
-import re
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,9 +19,6 @@ from alignment_lab.report.sections import TaskResults, by_baseline, compared_met
 from alignment_lab.report.wording import capitalised, description, metric_title
 from alignment_lab.runs import layout
 from alignment_lab.runs.run import Run
-
-# A user's text cannot imitate these comments, as the template escapes every '<' in it.
-_QUESTION_TEXT = re.compile(r"<!--questions-->.*?<!--/questions-->", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -60,11 +56,6 @@ def html_page(analysis: Analysis, charts: Sequence[Chart], run: Run) -> str:
         visits=run.manifest.visits,
         recipe=recipe.read_text(encoding="utf-8") if recipe.is_file() else "",
     )
-
-
-def without_questions(page: str) -> str:
-    """Remove the parts of a page that quote questions."""
-    return _QUESTION_TEXT.sub("", page)
 
 
 def _task_part(task: TaskResults, charts: Sequence[Chart], found: Sequence[Caution]) -> _TaskPart:

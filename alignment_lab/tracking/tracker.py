@@ -87,7 +87,7 @@ class Tracker:
                 folder / layout.FIGURES / name for name in self._run.drawn_figures() if name.endswith(".png")
             ]
             page = (folder / layout.REPORT).read_text(encoding="utf-8")
-            shown = page if self._config.questions else _QUESTION_TEXT.sub("", page)
+            shown = page if self._config.questions else without_questions(page)
             recipe = read_mapping(folder / layout.RECIPE) if self._run.kind == "study" else {}
             attachments = Attachments(tables=tables, images=images, report_html=shown)
             self._logger.replay(RunSpec("summary", "summary", recipe), [], attachments)
@@ -97,6 +97,11 @@ class Tracker:
     def _spec(self, model: ModelRef, config: Config) -> RunSpec:
         name = "calibrated" if self._run.kind == "calibrate" else model.id
         return RunSpec(name, "eval" if model.seed is None else "train", {**config, **_labels(model)})
+
+
+def without_questions(page: str) -> str:
+    """Remove the parts of a report that quote questions."""
+    return _QUESTION_TEXT.sub("", page)
 
 
 def _labels(model: ModelRef) -> dict[str, Any]:

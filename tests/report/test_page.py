@@ -12,8 +12,8 @@ from alignment_lab.eval.estimators import Mean
 from alignment_lab.eval.paired import Change
 from alignment_lab.eval.registry import METRICS, Metric
 from alignment_lab.report.findings import movement, question, verdict
-from alignment_lab.report.page import without_questions
 from alignment_lab.report.sections import by_task
+from alignment_lab.tracking.tracker import without_questions
 
 LOGITS, ANSWERS = world(200)
 CORRECT = LOGITS.argmax(axis=1) == ANSWERS
