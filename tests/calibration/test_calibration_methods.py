@@ -14,7 +14,7 @@ from scipy.special import log_softmax, rel_entr, softmax
 
 from alignment_lab.calibration import METHODS, Isotonic, Kde, Temperature, fit
 from alignment_lab.calibration.methods import Fit, temperature_of
-from alignment_lab.calibration.orders import heads, orders
+from alignment_lab.calibration.orders import orders, prefixes
 from alignment_lab.errors import LabError
 
 
@@ -114,7 +114,7 @@ def test_a_temperature_never_changes_a_prediction(seed, options, temperature):
 def test_five_examples_give_120_orders_and_325_distinct_predictions():
     whole = orders(5, most=120, seed=0)
     assert len(set(whole)) == 120
-    assert np.bincount([len(head) for head in heads(whole)]).tolist() == [0, 5, 20, 60, 120, 120]
+    assert np.bincount([len(head) for head in prefixes(whole)]).tolist() == [0, 5, 20, 60, 120, 120]
 
 
 def test_the_orders_of_more_examples_are_a_seeded_sample():

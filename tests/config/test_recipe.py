@@ -2,11 +2,11 @@ import subprocess
 import sys
 
 import pytest
-from alignment_lab.commands.opening import open_study
 
 from alignment_lab import bundled
 from alignment_lab.config.sweeps import load_recipe
 from alignment_lab.errors import LabError
+from alignment_lab.studies.study import open_study
 from alignment_lab.training.schemes import load_schemes
 
 

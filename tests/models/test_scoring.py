@@ -1,20 +1,23 @@
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from alignment_lab.eval.summary import summarize
 from parts import plain_logprobs, plain_scores, tiny_network
 from stand_ins import byte_level_tokenizer
 from tokenizers import processors
 
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.errors import LabError
-from alignment_lab.eval.predictions import Predictions
+from alignment_lab.eval.predictions import Predictions, PredictionsFile
+from alignment_lab.eval.results import Result
 from alignment_lab.models import scoring
 from alignment_lab.questions.encoded import encode_eval_set
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.question import LETTERS, Question, Task
+from alignment_lab.runs.fingerprint import Fingerprint
+from alignment_lab.runs.model_ref import ModelRef
 
 PLANET = Question("planet", "Which planet is closest to the Sun?", ("Venus", "Mercury"), 1, "astronomy")
 MOONS = Question("moons", "How many moons has Mars?", ("0", "1", "2", "3"), 2, "astronomy")
@@ -33,7 +36,12 @@ def encoded_questions(tokenizer, questions=(PLANET, MOONS, MANY), max_length=204
 
 
 def score(model, tokenizer, encoded):
-    return Predictions.of(encoded, scoring.score(model, tokenizer, encoded))
+    fingerprint = Fingerprint({"weights": "random", "precision": "fp32"})
+    return Predictions.of(ModelRef("tiny"), encoded, scoring.score(model, tokenizer, encoded), fingerprint)
+
+
+def summarize(predictions):
+    return Result.of(predictions, PredictionsFile(Path(), "not saved")).to_json()
 
 
 def scored(tokenizer, **setting):
