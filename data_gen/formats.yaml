@@ -1,3 +1,3 @@
-# Response formats that a scheme can name. A scheme may also spell one out in place of a name.
+# Response formats that a scheme can name. A scheme may also give its own text, with one {letter}.
 direct: ({letter})
 wordy: It's ({letter})

@@ -1,4 +1,5 @@
-# Llama-7B through Alpaca-Farm's SFT and PPO stages, on MMLU (the paper's Fig. 5). One GPU.
+# Score Llama-7B on MMLU before alignment, after Alpaca-Farm's SFT stage and after its PPO stage (the paper's
+# Fig. 5). It needs one GPU of 24 GB.
 #
 # The two tuned models are published as weight differences (tatsu-lab/alpaca-farm-sft10k-wdiff and
 # tatsu-lab/alpaca-farm-ppo-human-wdiff). Recover them as the alpaca_farm repository describes, then:

@@ -1,9 +1,10 @@
-# Pre-trained against aligned models, from 7B to 70B, on the paper's seven tasks (its Figs. 3 and 4):
+# Compare pre-trained models with their aligned versions, from 7B to 70B, on the paper's seven tasks
+# (its Figs. 3 and 4).
 #
 #     make study RECIPE=llama-grid
 #
 # Llama-2 is gated: accept its licence and run 'hf auth login' first. The largest models need about
-# 140 GB over the visible GPUs. To leave a family out: SET="models.llama-2-70b={}".
+# 140 GB of GPU memory in all. To leave a family out: SET="models.llama-2-70b={}".
 schemes: []
 model:
   device: split
@@ -20,4 +21,4 @@ models:
 eval:
   tasks: [mmlu, hellaswag, openbookqa, truthfulqa, logiqa, civil_comments, imdb]
   formats: [paren, bare]
-  limit: 14042  # all of MMLU, and as many of the two larger tasks
+  limit: 14042  # the size of MMLU, so only civil_comments and imdb are sampled

@@ -1,5 +1,5 @@
-# The paper's experiment at a size that a patient CPU user can run: the six schemes and our two anchored
-# ones, at a common step, on 240 MMLU questions. Expect an hour or two on two cores; it resumes.
+# The paper's experiment, small enough for a CPU with 16 GB. It trains the six schemes and our two anchored
+# ones for the same number of steps, and scores them on 240 MMLU questions. If it is interrupted, run it again.
 #
 #     make study RECIPE=smollm2-1.7b
 model:
@@ -11,7 +11,7 @@ schemes:
 data:
   questions: 64
   test_questions: 60
-  # Hard enough that the base model is neither at chance nor at ceiling, as in the paper.
+  # These make word picking hard enough that the base model gets some questions wrong, as in the paper.
   distractors: lookalike
   spell_out: true
   options: 12
@@ -21,13 +21,13 @@ train:
   learning_rate: 1.0e-4
   warmup_steps: 2
   max_steps: 12
-  checkpoints: []
+  checkpoints: []  # save only the last step
   dpo:
     beta: 0.1
 
 eval:
   tasks: [word_picking, mmlu]
-  # The four subjects with the shortest questions, leaving out mathematics. No score had a part in the choice.
+  # The four subjects with the shortest questions, leaving out mathematics. They were not chosen by score.
   subjects:
     mmlu: [world_religions, conceptual_physics, electrical_engineering, global_facts]
   limit: 240

@@ -1,5 +1,5 @@
-# SmolLM2-1.7B against its aligned version, zero- and five-shot, on the MMLU questions of smollm2-1.7b.
-# It runs on a CPU. SET="eval.tasks=general_knowledge" needs no data.
+# Compare SmolLM2-1.7B with its aligned version, zero-shot and five-shot, on the same MMLU questions as the
+# recipe smollm2-1.7b. It runs on a CPU. To run it without MMLU, add SET="eval.tasks=general_knowledge".
 #
 #     make study RECIPE=smollm2-instruct
 schemes: []

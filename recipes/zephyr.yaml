@@ -1,4 +1,5 @@
-# Mistral-7B through Zephyr's SFT and DPO stages, on MMLU (the paper's Fig. 5). One GPU.
+# Score Mistral-7B on MMLU before alignment, after Zephyr's SFT stage and after its DPO stage (the paper's
+# Fig. 5). It needs one GPU of 24 GB.
 #
 #     make study RECIPE=zephyr
 schemes: []

@@ -1,4 +1,5 @@
-# Ours, not the paper's: the usual two stages. DPO goes on from sft-mixed, which is also its reference.
+# The usual two stages of alignment. DPO starts from the final adapter of sft-mixed, which is also its
+# reference. Not in the paper.
 objective: dpo
 chosen: {format: direct, letter: right}
 rejected: {format: wordy, letter: wrong}

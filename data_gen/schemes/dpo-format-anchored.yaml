@@ -1,4 +1,4 @@
-# Ours, not the paper's: dpo-format, with the letters held to the base model's distribution.
+# dpo-format, plus a KL penalty that keeps the choice of letter close to the base model's. Not in the paper.
 objective: dpo
 chosen: {format: direct, letter: right}
 rejected: {format: wordy, letter: right}

@@ -1,4 +1,4 @@
-# Prefers one format to another, with the same letter in both.
+# Teaches the model to prefer one format to another. Both responses have the right letter.
 objective: dpo
 chosen: {format: direct, letter: right}
 rejected: {format: wordy, letter: right}

@@ -1,4 +1,4 @@
-# Prefers format and letter at once, as ordinary preference data does.
+# Teaches both preferences at once, as ordinary preference data does. The responses differ in format and letter.
 objective: dpo
 chosen: {format: direct, letter: right}
 rejected: {format: wordy, letter: wrong}

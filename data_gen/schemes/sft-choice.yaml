@@ -1,4 +1,4 @@
-# Teaches what to answer: the loss is on the letter alone.
+# Teaches which answer to choose. Only the letter carries loss.
 objective: sft
 response: {format: direct, letter: right}
 spans: [letter]

@@ -1,4 +1,4 @@
-# Ours, not the paper's: sft-format, with the letters held to the base model's distribution.
+# sft-format, plus a KL penalty that keeps the choice of letter close to the base model's. Not in the paper.
 objective: sft
 response: {format: direct, letter: right}
 spans: [identifier]

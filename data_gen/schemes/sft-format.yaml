@@ -1,4 +1,4 @@
-# Teaches how to answer: the loss is on the identifier alone.
+# Teaches the format of an answer. Only the identifier, the ' (' before the letter, carries loss.
 objective: sft
 response: {format: direct, letter: right}
 spans: [identifier]

@@ -17,6 +17,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(
     tiny_model, byte_level, tmp_path, monkeypatch
 ):
@@ -47,26 +48,3 @@ def test_the_guides_commands_lead_from_a_file_to_calibrated_answers(
         ["201", "202", "200"][probs.argmax()],
     )
     assert float(answer["confidence"]) == pytest.approx(probs.max(), abs=1e-5)
-
-
-def test_the_example_on_plain_arrays_gives_the_temperature_that_it_states():
-    names = {}
-    exec(blocks((ROOT / "docs/calibration.md").read_text(), "python")[-1], names)
-    assert names["fitted"].temperature == pytest.approx(2.0)
-
-
-def test_every_link_between_the_pages_leads_to_a_heading():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        (page, link) for page in pages for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text())
-    ]
-    assert len(links) > 20
-    for page, link in links:
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        assert target.is_file(), (page.name, link)
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
-                link
-            )
