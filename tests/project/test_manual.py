@@ -67,7 +67,7 @@ def test_every_command_and_option_is_in_the_manual():
 
 def test_every_recipe_key_is_in_the_manual():
     recipe = Recipe(model={"name": "any"})
-    # A key whose default is an empty mapping has no leaves, so give it one value.
+    # `flattened` would drop the keys whose default is an empty mapping, such as eval.columns.
     content = recipe.model_dump()
     content["eval"] = dict.fromkeys(content["eval"])
     keys = {key for key, _ in flattened(content | {"models": None})}
