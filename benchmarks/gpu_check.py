@@ -135,6 +135,7 @@ def accuracy_checks(folder: str, task: str) -> Iterator[Check]:
 def study_checks(folder: str, task: str, out: Path) -> Iterator[Check]:
     """The shipped recipes, cut short. On a larger card, torch is held to each recipe's limit."""
     overrides = {"model.name": folder, "seeds": 0, "train.max_steps": 2, "wandb.mode": "disabled"}
+    overrides["model.device"] = "auto"
     overrides |= {"eval.tasks": [task], "eval.limit": 64, "eval.checkpoint_limit": 0, "eval.final_shots": 5}
     for recipe, limit in MEMORY_LIMITS.items():
         if on_gpu := torch.cuda.is_available():

@@ -114,7 +114,7 @@ def test_other_settings_never_mix_with_stored_adapters(finished, small, byte_lev
     with pytest.raises(lab.LabError, match="model weights: was"):
         lab.study("quickstart", last_wins([*small, f"model.name={other}"]), out=finished.out)
     edited = shutil.copy(bundled.SCHEMES / "sft-mixed.yaml", tmp_path / "sft-format.yaml")
-    with pytest.raises(lab.LabError, match=r"holds sft-format, trained with other settings:\\s+scheme"):
+    with pytest.raises(lab.LabError, match=r"holds sft-format, trained with other settings:\s+scheme"):
         lab.study("quickstart", last_wins([*small, f"schemes={edited}"]), out=finished.out)
     assert sorted((path, path.stat().st_mtime_ns) for path in finished.out.rglob("*")) == before
 

@@ -98,7 +98,7 @@ def test_a_dry_run_lists_everything_that_would_fail(small, llama3, tmp_path, mon
     problems = lab.dry_run(
         "quickstart", last_wins([*small, *overrides, "eval.data.mmlu=absent"]), out=tmp_path / "run"
     ).problems
-    causes = ["wandb login", "absent is not a folder", "sft-format trains only", "sft-choice trains only"]
+    causes = ["wandb login", "sft-format trains only", "sft-choice trains only", "absent is not a folder"]
     assert [cause in problem for cause, problem in zip(causes, problems, strict=True)] == [True] * 4
 
 

@@ -14,6 +14,7 @@ from alignment_lab.eval.registry import METRICS, Metric
 from alignment_lab.report.findings import movement, question, verdict
 from alignment_lab.report.sections import by_task
 from alignment_lab.tracking.tracker import without_questions
+from alignment_lab.training.schemes import load_schemes
 
 LOGITS, ANSWERS = world(200)
 CORRECT = LOGITS.argmax(axis=1) == ANSWERS
@@ -112,9 +113,11 @@ def test_a_calibration_describes_its_methods_and_gives_the_range_over_draws(tmp_
 
 
 def test_the_page_says_what_a_scheme_trains(tmp_path, monkeypatch):
-    monkeypatch.setattr("alignment_lab.report.wording._describe_scheme", "Trains what is {}.".format)
-    MadeUp(tmp_path).base().scheme("mine", 2)
-    assert "What is compared mine Trains what is made up." in page_of(tmp_path, monkeypatch)
+    definition = load_schemes(["sft-choice"])["sft-choice"].definition()
+    MadeUp(tmp_path).base().scheme("mine", 2, training={"scheme": definition})
+    page = page_of(tmp_path, monkeypatch)
+    assert "What is compared mine Supervised fine-tuning on the response" in page
+    assert "where the loss covers the letter." in page
 
 
 def test_a_new_metric_appears_in_the_tables_and_is_defined(tmp_path, monkeypatch):

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 import alignment_lab as lab
+from alignment_lab.calibration.stored import read_results
+from alignment_lab.eval.measures import measure
 from alignment_lab.runs.run import Run
 
 
@@ -56,3 +58,26 @@ def test_a_run_of_a_later_format_is_refused(stored):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(lab.LabError, match="later alignment-lab"):
         Run("study")
+
+
+def test_a_stored_study_takes_another_seed_and_refuses_other_settings(stored):
+    before = lab.compare("study").rows
+    lab.study("study/recipe.yaml", {"seeds": [0, 1]}, out="study")
+    assert [(row["name"], row["seeds"]) for row in lab.compare("study").rows] == [
+        (row["name"], 2) for row in before
+    ]
+    assert not Path("study/earlier").exists()
+    with pytest.raises(lab.LabError, match=r"lora\.r: was 2, is now 4"):
+        lab.study("study/recipe.yaml", {"seeds": 2, "lora.r": 4}, out="study")
+
+
+def test_stored_results_get_todays_intervals_and_reading_them_changes_no_file(stored):
+    files = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    for result in read_results(Run("study")):
+        predictions = result.file.load()
+        expected = measure(predictions.letter_logprobs, predictions.answers, predictions.format_logprob)
+        assert result.to_json()["intervals"]["ece"] == pytest.approx(expected["intervals"]["ece"])
+    changes = {row["name"]: row["ece_change"] for row in lab.compare("study/calibration/dpo-choice").rows}
+    expected = {row["method"]: row["ece_change"] for row in rows_in("study/calibration/dpo-choice")[1:]}
+    assert changes == pytest.approx(expected)
+    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == files

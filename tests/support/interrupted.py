@@ -17,7 +17,9 @@ from planned import last_wins
 
 import alignment_lab as lab
 import alignment_lab.commands.train
+import alignment_lab.report.drawing
 import alignment_lab.report.results
+import alignment_lab.studies.scoring
 import alignment_lab.training.trainers
 from alignment_lab.models import local
 
