@@ -301,5 +301,5 @@ def main() -> None:
         warnings.simplefilter("ignore")
     try:
         app(prog_name="alignment-lab")
-    except LabError as error:
+    except (LabError, OSError) as error:
         sys.exit(f"Error: {error}")

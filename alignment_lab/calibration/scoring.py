@@ -11,7 +11,6 @@ from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score
 from alignment_lab.eval.model_source import OpenModel
 from alignment_lab.hashing import digest
 from alignment_lab.questions.eval_sets import EvalSet
-from alignment_lab.runs import layout
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run
@@ -57,7 +56,6 @@ def _fingerprint(
     """Everything that the calibrators depend on. Adding a method changes none of it."""
     loader, unlabelled = planner.loader, planner.unlabelled.questions if planner.unlabelled else ()
     options = planner.config.model_dump(exclude={"methods"})
-    options["format of the run directory"] = layout.FORMAT_VERSION
     options["tasks and prompts"] = [f"{case.scored.task.name} {case.scored.prompt}" for case in cases]
     options["unlabelled questions"] = digest([[each.text, each.options, each.subject] for each in unlabelled])
     options["base weights"] = base.scorer.weights if base else None

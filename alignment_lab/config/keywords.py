@@ -6,8 +6,9 @@ from inspect import signature
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from alignment_lab.config.recipe import EvalConfig, ModelConfig
+from alignment_lab.config.recipe import EvalConfig, ModelConfig, task_name
 from alignment_lab.config.schema import Config, validate
+from alignment_lab.errors import LabError
 
 C = TypeVar("C", bound=Config)
 T = TypeVar("T")
@@ -41,9 +42,11 @@ def model_config(name: PathLike, keywords: Mapping[str, Any], command: str) -> M
 def eval_config(tasks: OneOrMore[PathLike], keywords: Mapping[str, Any], command: str) -> EvalConfig:
     """A single task is not split at commas as other options are, since a path may hold one."""
     tasks = [tasks] if isinstance(tasks, str | Path) else tasks
+    if not isinstance(tasks, Sequence) or not all(isinstance(task, str | Path) for task in tasks):
+        raise LabError(f"{command}: task must be a name, a file, a list of those, or one table of questions.")
     subjects = keywords.get("subjects")
     if subjects is not None and not isinstance(subjects, Mapping):
-        subjects = {Path(task).stem: subjects for task in tasks}
+        subjects = {task_name(task): subjects for task in tasks}
     return config_of(EvalConfig, {**keywords, "task": tasks, "subjects": subjects}, command, _EVAL_KEYWORDS)
 
 

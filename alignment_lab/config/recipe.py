@@ -41,6 +41,11 @@ Shots = Annotated[Several[Annotated[int, Field(ge=0, le=1000)]], NotEmpty, Disti
 Draws = Annotated[int, Field(ge=1, le=100)]
 
 
+def task_name(task: str | Path) -> str:
+    """A task is called after its file, without the file's endings."""
+    return Path(Path(task).absolute().name.removesuffix(".gz")).stem
+
+
 class ModelConfig(Config):
     name: Name = ""
     revision: str | None = None
@@ -93,11 +98,11 @@ class EvalConfig(Config):
 
     def data_for(self, task: str) -> Path | None:
         """`data` is one folder for all tasks, or a folder for each of some."""
-        return self.data.get(Path(task).stem) if isinstance(self.data, dict) else self.data
+        return self.data.get(task_name(task)) if isinstance(self.data, dict) else self.data
 
     @model_validator(mode="after")
     def _keys_name_tasks(self) -> Self:
-        known = {*bundled.names(bundled.TASKS), *(Path(task).stem for task in self.tasks)}
+        known = {*bundled.names(bundled.TASKS), *(task_name(task) for task in self.tasks)}
         for key, by_task in (("data", self.data), ("subjects", self.subjects)):
             for name in by_task.keys() - known if isinstance(by_task, dict) else ():
                 raise ValueError(f"{key}.{name} names no task. {suggestion(name, known)}")

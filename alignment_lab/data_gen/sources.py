@@ -12,7 +12,7 @@ from alignment_lab.data_gen.examples import Group, in_groups
 from alignment_lab.data_gen.word_picking import generate, read_templates, split_words
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
-from alignment_lab.questions.overlap import without
+from alignment_lab.questions.overlap import all_hashes, without
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.sampling import stratified_order
 from alignment_lab.questions.tasks import is_shipped, load_task, load_training_split
@@ -45,7 +45,11 @@ class TrainingSource:
                 "wordings": digest(read_templates(self._data.templates).model_dump()),
             }
         content = [(each.text, each.options, each.answer, each.subject) for each in self._pool]
-        return {"training questions": digest(content)}
+        as_asked = all_hashes(replace(each, instruction="") for each in self._pool)
+        return {
+            "training questions": digest(sorted(as_asked)),
+            "order of the training questions": digest(content),
+        }
 
     @cached_property
     def _pool(self) -> list[Question]:

@@ -15,7 +15,7 @@ from alignment_lab.hashing import digest
 from alignment_lab.runs.fingerprint import Diff, Fingerprint
 
 QUESTIONS = "questions, options or answers"
-FORCEABLE = {"prompts", "precision"}
+FORCEABLE = {"prompts", "precision", "topic"}
 """What may differ between two results that are paired by force."""
 
 
@@ -86,7 +86,9 @@ def _compared(result: Result, partner: Result, ids: Hashes) -> Fingerprint:
     if result.prompt == partner.prompt:  # Between settings, the prompts are what is being compared.
         parts["prompts"] = digest(_column(result, "prompt")[rows].tobytes())
     same_model = result.model.label == partner.model.label and result.model.step == partner.model.step
-    return Fingerprint(parts) | result.fingerprint.only("precision", *(("weights", "adapter") * same_model))
+    return Fingerprint(parts) | result.fingerprint.only(
+        "precision", "topic", *(("weights", "adapter") * same_model)
+    )
 
 
 def _column(result: Result, name: str) -> Hashes:

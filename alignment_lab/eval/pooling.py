@@ -22,7 +22,7 @@ TaskKey = tuple[str, str, str]
 """A task's name, with the format and the style of its prompts. Each gets a table of its own."""
 
 _RECIPE_KEYS = ("style", "data.", "lora.", "train.", "step")
-_OF_THE_PROMPTS = ("prompts", "demonstrations", "subjects or topic")
+_OF_THE_PROMPTS = ("prompts", "demonstrations", "subjects")
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +148,15 @@ def conflict(one: Result, other: Result) -> Diff:
     if one.model.seed != other.model.seed:
         if "scheme" not in ours or "scheme" not in theirs:
             return Diff({"what is known of their training": (None, None)})
+        if not one.runs & other.runs and (_has_unknown_words(ours) or _has_unknown_words(theirs)):
+            return Diff({"what is known of their word lists": (None, None)})
+        if (
+            "step" in ours or "step" in theirs
+        ):  # A study's seeds may stop at different steps, but not `eval`'s.
+            ours, theirs = (
+                ours | Fingerprint({"step": one.model.step}),
+                theirs | Fingerprint({"step": other.model.step}),
+            )
         free += ["adapter", *OF_ONE_SEED]
     if one.prompt.draw != other.prompt.draw:
         free.append("prompts")
@@ -161,6 +170,13 @@ def conflict(one: Result, other: Result) -> Diff:
     ):
         return Diff({"their scores" if one.method is None else "their fits": (None, None)})
     return diff
+
+
+def _has_unknown_words(fingerprint: Fingerprint) -> bool:
+    """Format 1 named a user's word list and wordings, and kept no digest of them."""
+    return "word list" not in fingerprint and any(
+        fingerprint.only("data.words", "data.templates").parts.values()
+    )
 
 
 def _first_conflict(results: Sequence[Result]) -> Diff | None:

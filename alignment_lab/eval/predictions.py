@@ -174,7 +174,8 @@ class Predictions:
         """
         table = self.table
         options = _hashes(pc.binary_join(table["options"], "\x1f"))
-        content = _hashes(table["question"]) * np.uint64(31) + options + self.answers.astype(np.uint64)
+        texts = pc.binary_join_element_wise(table["subject"], table["question"], "\x1f")
+        content = _hashes(texts) * np.uint64(31) + options + self.answers.astype(np.uint64)
         columns = {"id": _hashes(table["id"]), "question": content, "prompt": _hashes(table["prompt"])}
         columns |= {name: table[name] for name in ("subject", "answer", "letter_logprobs", "format_logprob")}
         return replace(self, table=pa.table(columns | {"row": np.arange(len(table))}).sort_by("id"))

@@ -12,11 +12,12 @@ from alignment_lab.config.recipe import EvalConfig
 from alignment_lab.config.training import WORD_PICKING, DataConfig
 from alignment_lab.data_gen.word_picking import word_picking_task
 from alignment_lab.errors import LabError
+from alignment_lab.progress import say
 from alignment_lab.questions.eval_sets import EvalSet, make_eval_sets
 from alignment_lab.questions.overlap import decontaminate
 from alignment_lab.questions.question import Task
 from alignment_lab.questions.sampling import of_subjects
-from alignment_lab.questions.tasks import QuestionSource, is_in_memory, load_task, read_questions
+from alignment_lab.questions.tasks import QuestionSource, is_in_memory, is_shipped, load_task, read_questions
 from alignment_lab.runs.fingerprint import Fingerprint
 
 _IN_MEMORY = "questions"
@@ -72,6 +73,7 @@ class TaskLoader:
 
     @cached_property
     def _whole_tasks(self) -> list[Task]:
+        self._note_unused_options()
         tasks: dict[str, Task] = {}
         for entry in self.config.tasks:
             task = self._load(entry)
@@ -85,6 +87,20 @@ class TaskLoader:
     @cached_property
     def _word_picking(self) -> Task:
         return word_picking_task(self.word_picking, self.config.seed)
+
+    def _note_unused_options(self) -> None:
+        """Say which options have no effect on these tasks. A script may well give the same ones to all."""
+        config, files = self.config, [entry for entry in self.config.tasks if entry != WORD_PICKING]
+        if config.data and not any(
+            is_shipped(entry) or entry.lower().endswith((".yaml", ".yml")) for entry in files
+        ):
+            say("--data is for the files of a shipped task or a task YAML, and is not used.")
+        if not files and (config.columns or config.encoding or config.answer_base is not None):
+            say("--column, --answer-base and --encoding describe your own files, and are not used.")
+        if not any(config.base_shots + config.final_shots) and (
+            config.draws > 1 or config.demonstrations != ["own"]
+        ):
+            say("Without --shots there are no demonstrations, so --draws and --demonstrations are not used.")
 
     def _load(self, entry: str) -> Task:
         if entry == WORD_PICKING:

@@ -30,7 +30,8 @@ class EvalSet:
         task = self.task
         found = {
             "questions": _digest_of(task.questions),
-            "subjects or topic": digest([question.subject for question in task.questions], task.topic),
+            "subjects": digest([question.subject for question in task.questions]),
+            "topic": task.topic,
         }
         if task.demonstrations:
             name = "demonstrations" if self.prompt.demonstrations == "own" else "borrowed demonstrations"

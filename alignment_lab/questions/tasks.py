@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from alignment_lab import bundled
+from alignment_lab.config.recipe import task_name
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.progress import say
 from alignment_lab.questions import memory
@@ -53,8 +54,7 @@ def load_task(
         return Task(memory.NAME, tuple(with_ids(read_source(task, given))))
     path = _locate(task)
     if not _is_yaml(path):
-        name = Path(path.absolute().name.removesuffix(".gz")).stem
-        return Task(name, tuple(with_ids(read_source(path, given))))
+        return Task(task_name(path), tuple(with_ids(read_source(path, given))))
     defined = _open_yaml(path, given, is_shipped(task))
     definition = defined.definition
     question_files, demonstration_files = defined.scored_files(data)

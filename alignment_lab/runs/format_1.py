@@ -28,8 +28,8 @@ def manifest(stored: Json, rows_files: Iterable[Json]) -> Json:
         ):
             revisions[row["model"]] = row["weights"]
     fingerprint = stored["basis"]
-    if stored["kind"] == "calibrate":
-        # It listed options and not the questions' content, so no later calibration is known to match it.
+    if stored["kind"] != "study":
+        # It says nothing of demonstrations or topics, so no later command is known to match its results.
         fingerprint = fingerprint | {"format of the run directory": 1}
     return stored | {"fingerprint": fingerprint, "revisions": revisions}
 
@@ -40,6 +40,7 @@ def training(stored: Json) -> Json:
         return stored
     parts = stored["settings"] | stored["variant"] | stored["identity"] | {"seed": stored["seed"]}
     parts = {key: value for key, value in parts.items() if not key.startswith("model.")}
+    parts["training questions"] = parts.pop("trained questions (of data.task, less data.test_questions)")
     return stored | {"model": stored["variant"].get("model.name", ""), "tensors": None, "parts": parts}
 
 

@@ -1,9 +1,9 @@
 """A run directory: where everything lies, and what may be added to it."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import count
@@ -33,6 +33,7 @@ _WRITTEN = (
     *(*_SHOWN, layout.RECIPE, layout.CALIBRATION_CASES, layout.CALIBRATORS, layout.FIGURES, layout.ROWS),
     *("adapters", "predictions", "data/seed-*"),
 )
+_IN_EVERY_ROW = ("task", "final", "predictions", "fingerprint", "n_trained", *asdict(PromptConfig()))
 
 Kind = Literal["study", "eval", "calibrate"]
 
@@ -89,7 +90,8 @@ class Run:
 
         `fingerprint` is what the coming results depend on. Results that do not match it move to earlier/.
         """
-        self._fingerprint, self._recipe = fingerprint or Fingerprint(), recipe
+        version_part = Fingerprint({"format of the run directory": layout.FORMAT_VERSION})
+        self._fingerprint, self._recipe = version_part | (fingerprint or Fingerprint()), recipe
 
         def record_visit() -> Manifest:
             versions = {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
@@ -155,6 +157,9 @@ class Run:
         path = self.path / layout.ROWS / folder / "rows.json"
         # The fingerprint is checked again, as another command may have used the directory meanwhile.
         with self._updating():
+            if path.is_file() and (diff := _changed_since_format_1(self._read_rows(path).rows, rows)):
+                self._set_aside(diff)
+                self._write_recipe()
             stored = self._read_rows(path) if path.is_file() else None
             fresh = set(map(_slot, rows))
             old = stored.rows if stored else []
@@ -204,6 +209,8 @@ class Run:
                 parts = TrainingRecord.load(training).parts if training.is_file() else None
                 content = format_1.rows(content, self.manifest.model_dump(), parts)
             rows = [dict(row) for row in content["rows"]]
+            if lacking := [key for row in rows for key in _IN_EVERY_ROW if key not in row]:
+                raise KeyError(lacking[0])
             model = ModelRef.from_json(content["model"])
             return StoredRows(path, model, content["config"], rows, str(content["first_scored"]))
 
@@ -245,6 +252,18 @@ class Run:
 
 def _revision_key(name: str, revision: str | None) -> str:
     return f"{name}@{revision}" if revision else name
+
+
+def _changed_since_format_1(old: Sequence[Mapping[str, Any]], new: Sequence[Mapping[str, Any]]) -> Diff:
+    """Format 1 kept no digest of the demonstrations or the topic, but other prompts make another file."""
+
+    def files(rows: Iterable[Mapping[str, Any]]) -> Fingerprint:
+        finals = (row for row in rows if row["final"] and not row["n_trained"])
+        return Fingerprint(
+            {f"scores on {row['task']}, {PromptConfig.of(row)}": row["predictions"] for row in finals}
+        )
+
+    return files(row for row in old if "prompts" not in row["fingerprint"]).diff(files(new))
 
 
 def _slot(row: Mapping[str, Any]) -> tuple[str, PromptConfig, str | None]:

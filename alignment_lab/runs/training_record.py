@@ -39,7 +39,12 @@ class TrainingRecord(BaseModel):
     @classmethod
     def load(cls, path: Path) -> Self:
         with stored_json(path, layout.FORMAT_VERSION) as content:
-            return cls.model_validate(format_1.training(content))
+            record = cls.model_validate(format_1.training(content))
+            if "model weights" not in record.parts or (
+                path.name == layout.ADAPTER_TRAINING and not record.steps
+            ):
+                raise ValueError("it names no base model or no step")
+            return record
 
     @classmethod
     def of_adapter(cls, adapter: Path) -> Self | None:

@@ -334,7 +334,13 @@ def test_an_unfinished_run_says_what_is_missing(tmp_path):
     with pytest.raises(lab.LabError, match="Nothing has been scored"):
         lab.compare(tmp_path)
     begun = TrainingRecord(
-        scheme="dpo-mixed", seed=0, variant={}, model="m", tensors=None, parts={}, questions=[]
+        scheme="dpo-mixed",
+        seed=0,
+        variant={},
+        model="m",
+        tensors=None,
+        parts={"model weights": "w"},
+        questions=[],
     )
     begun.save(made.base().run.adapters_folder(begun.ref) / "training.json")
     assert "Not scored yet, and left out: dpo-mixed seed 0" in text_of(lab.compare(tmp_path))

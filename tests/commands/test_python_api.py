@@ -1,5 +1,6 @@
 """The Python functions take models and questions in memory, and mirror the command line."""
 
+import gzip
 import inspect
 import json
 import shlex
@@ -19,6 +20,7 @@ from user_files import quiz, sums, write
 
 import alignment_lab as lab
 from alignment_lab.cli import app
+from alignment_lab.eval.task_loader import TaskLoader
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 METRICS = ("n", "accuracy", "confidence", "nll", "format_prob")
@@ -147,3 +149,22 @@ def test_help_and_mistakes_need_neither_torch_nor_pandas(arguments):
     }
     assert "typer" in imported
     assert not imported & {"torch", "pandas", "matplotlib"}
+
+
+def test_subjects_are_chosen_from_a_gzipped_file_too():
+    rows = [question | {"subject": "xy"[n % 2]} for n, question in enumerate(sums(6))]
+    Path("quiz.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, rows)).encode()))
+    (task,) = TaskLoader.of("quiz.jsonl.gz", {"subjects": "x"}, "eval").tasks()
+    assert [question.subject for question in task.questions] == ["x"] * 3
+
+
+@pytest.mark.parametrize("options", [{"data": "nowhere"}, {"encoding": "cp1252"}, {"draws": 3, "shots": 0}])
+def test_an_option_that_these_tasks_have_no_use_for_is_pointed_out(options, capsys):
+    TaskLoader.of("word_picking", options, "eval").tasks()
+    assert "not used." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("task", [None, 3, [pd.DataFrame(sums(2))]])
+def test_what_is_no_task_is_refused(task):
+    with pytest.raises(lab.LabError, match="task must be a name"):
+        lab.evaluate("some/model", task)

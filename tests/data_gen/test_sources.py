@@ -82,7 +82,7 @@ def test_the_digest_of_questions_follows_their_content_and_not_the_files_name(ch
         return source_of(f"data.task={write_lines(tmp_path / name, rows)}", "data.test_questions=0").digests()
 
     original = digests("a.jsonl", sums(range(5)))
-    assert list(original) == ["training questions"]
+    assert list(original) == ["training questions", "order of the training questions"]
     assert digests("b.jsonl", sums(range(5))) == original
     assert digests("a.jsonl", sums(range(5), **change)) != original
 

@@ -72,7 +72,7 @@ SCORING_INPUTS = {
     "option": ("questions", edit("quiz.csv", "4 m", "44 m")),
     "answer": ("questions", edit("quiz.csv", ",A\n", ",B\n")),
     "instruction": ("questions", edit("task.yaml", "Add.", "Add up.")),
-    "topic": ("subjects or topic", edit("task.yaml", "sums", "algebra")),
+    "topic": ("topic", edit("task.yaml", "sums", "algebra")),
     "demonstrations": ("demonstrations", lambda: quiz("solved.csv", start=200) and None),
     "limit": ("limit", {"limit": 9}),
     "seed": ("seed", {"seed": 1}),
@@ -192,3 +192,24 @@ def test_a_study_keeps_the_commit_that_it_started_with(
     assert "has changed on the hub" in capsys.readouterr().err
     assert lab.calibrate_recipe(mine, out="run", methods="constant").rows[0]["weights"] == old
     assert lab.study(mine, {"schemes": []}, out="fresh").rows[0]["weights"] == new
+
+
+@pytest.mark.slow
+def test_an_early_checkpoint_is_not_a_second_seed_of_a_finished_study(inputs):
+    mine = recipe("model", eval={"tasks": ["quiz.csv"], "limit": None})
+    lab.study(mine, out="study")
+    first, last = lab.train(mine, {"seeds": 1}, scheme="sft-choice", out="other")
+    for checkpoint, seeds in ((first, [1, 1]), (last, [2])):
+        scored = lab.evaluate("model", "quiz.csv", adapter=checkpoint.adapter).out
+        assert [row["seeds"] for row in lab.compare(["study", scored]).rows] == seeds
+
+
+@pytest.mark.slow
+def test_another_topic_is_not_taken_for_the_effect_of_demonstrations(inputs):
+    lab.evaluate("model", "task.yaml", out="without")
+    lab.evaluate("model", "task.yaml", shots=2, out="with")
+    assert len(lab.compare(["without", "with"]).rows) == 1
+    edit("task.yaml", "sums", "algebra")()
+    lab.evaluate("model", "task.yaml", shots=2, out="with")
+    comparison = lab.compare(["without", "with"])
+    assert (comparison.rows, "differ in topic" in " ".join(comparison.cautions)) == ([], True)

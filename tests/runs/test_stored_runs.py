@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import alignment_lab as lab
+from alignment_lab import bundled
 from alignment_lab.calibration.stored import read_results
 from alignment_lab.eval.measures import measure
 from alignment_lab.runs.run import Run
@@ -81,3 +82,11 @@ def test_stored_results_get_todays_intervals_and_reading_them_changes_no_file(st
     expected = {row["method"]: row["ece_change"] for row in rows_in("study/calibration/dpo-choice")[1:]}
     assert changes == pytest.approx(expected)
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == files
+
+
+def test_a_stored_studys_rows_move_aside_when_its_prompts_have_changed(stored):
+    templates = (bundled.DATA_GEN / "templates.yaml").read_text()
+    Path("other.yaml").write_text(templates.replace("English words", "other words"))
+    lab.study("study/recipe.yaml", {"schemes": [], "data.templates": "other.yaml"}, out="study")
+    assert [each.model.scheme for each in Run("study").stored_rows()] == ["base"]
+    assert len(list(Path("study/earlier").glob("*/rows/**/rows.json"))) == 3
