@@ -249,7 +249,7 @@ def compare(
         "json" if as_json else format,
     )
     print(comparison.table(format, absolute=absolute))
-    for caution in comparison.cautions if format in ("csv", "json") else ():
+    for caution in comparison.cautions if format != "text" else ():
         print(f"! {caution}", file=sys.stderr)
 
 
@@ -319,5 +319,5 @@ def main() -> None:
         warnings.simplefilter("ignore")
     try:
         app(prog_name="alignment-lab")
-    except LabError as error:
+    except (LabError, OSError) as error:
         sys.exit(f"Error: {error}")

@@ -30,8 +30,9 @@ class EvalSet:
         task = self.task
         found = {
             "questions": _digest_of(task.questions),
-            "subjects or topic": digest([question.subject for question in task.questions], task.topic),
             "prompt wording": digest(task.wording.model_dump()),
+            "subjects": digest([question.subject for question in task.questions]),
+            "topic": task.topic,
         }
         if task.demonstrations:
             name = "demonstrations" if self.prompt.demonstrations == "own" else "borrowed demonstrations"
