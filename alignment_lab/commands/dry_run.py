@@ -15,6 +15,7 @@ from alignment_lab.models.fast.prefix_tree import PrefixTree
 from alignment_lab.models.memory import MemoryEstimate, device_memory
 from alignment_lab.questions.encoded import EncodedEvalSet
 from alignment_lab.questions.eval_sets import EvalSet
+from alignment_lab.questions.rotations import Encode, rotations_of
 from alignment_lab.report.plan import Plan, PlannedJob
 from alignment_lab.studies.models import StudyModel, base_configs, hashes_trained_on, plan_base, plan_stage
 from alignment_lab.studies.scoring import for_earlier_checkpoints, for_final_checkpoint
@@ -93,10 +94,11 @@ def _eval_sets(study: Study, trained: set[str], plan: Plan) -> Iterator[EvalSet]
 
 def _add_jobs(study: Study, model: StudyModel, eval_sets: Sequence[EvalSet], plan: Plan) -> None:
     encoded, config, memory = model.encode(eval_sets), model.recipe.eval, MemoryEstimate(model.opened.model)
-    plan.jobs.append(PlannedJob(model.ref.label, *_cost(encoded)))
+    encode = model.opened.scorer.encode
+    plan.jobs.append(PlannedJob(model.ref.label, *_cost(encoded, encode)))
     peak = memory.scoring(max((len(item.ids) for each in encoded for item in each.items), default=0))
-    earlier = _cost(for_earlier_checkpoints(encoded, config) if model.jobs else [])
-    final = _cost(for_final_checkpoint(encoded, config) if model.jobs else [])
+    earlier = _cost(for_earlier_checkpoints(encoded, config) if model.jobs else [], encode)
+    final = _cost(for_final_checkpoint(encoded, config) if model.jobs else [], encode)
     for job in model.jobs:
         steps, tokens, adapter = job.train.max_steps, job.step_tokens(), memory.adapter_bytes(job.recipe.lora)
         before = sum(map(job.train.saves_at, range(1, steps)))
@@ -128,8 +130,13 @@ def _add_memory(study_model: StudyModel, peak: float, weights: float, plan: Plan
         )
 
 
-def _cost(encoded: Sequence[EncodedEvalSet]) -> _Cost:
-    """Tokens are the distinct ones, with one more for each question's format identifier."""
+def _cost(plain: Sequence[EncodedEvalSet], encode: Encode) -> _Cost:
+    """Tokens are the distinct ones, with one more for each question's format identifier.
+
+    Each rotation counts as a question, and so does each written answer. Its length is not known beforehand.
+    """
+    rotated = [rotations_of(each, encode).encoded for each in plain if each.checks.rotate]
+    encoded = [*plain, *filter(None, rotated), *(each for each in plain if each.checks.generate)]
     questions = sum(len(each.items) for each in encoded)
     tokens = sum(len(PrefixTree([item.ids for item in each.items]).tokens) for each in encoded)
     return _Cost(questions, questions + tokens, questions * _PREDICTION_BYTES)

@@ -81,7 +81,7 @@ def evaluate(
         from alignment_lab.report.results import publish  # pandas is slow to import.
 
         if destination:
-            write_samples((each.predictions() for each in evaluations), destination)
+            write_samples(evaluations, destination)
         results = [each.result() for each in evaluations]
         config = {
             "model": source.config.model_dump(mode="json"),

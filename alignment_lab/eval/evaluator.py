@@ -8,17 +8,21 @@ from math import ceil
 from pathlib import Path
 
 from alignment_lab import distributed
+from alignment_lab.eval.checks import CheckResults, OrderCheck, TextCheck
 from alignment_lab.eval.measures import Measurements
 from alignment_lab.eval.predictions import FORMAT_VERSION, Predictions, PredictionsFile
 from alignment_lab.eval.results import Result
+from alignment_lab.eval.texts import Texts
 from alignment_lab.hashing import digest
 from alignment_lab.models.scorer import Scorer
 from alignment_lab.progress import Advance, progress
 from alignment_lab.questions.encoded import EncodedEvalSet
+from alignment_lab.questions.rotations import Rotations, rotations_of
+from alignment_lab.questions.written import MAX_NEW_TOKENS
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run
-from alignment_lab.storage import remove, remove_drafts
+from alignment_lab.storage import damaged_if_failing, remove, remove_drafts
 
 # With the encoded prompts, these decide every score. A file of predictions is named after them.
 _NAMED_AFTER = ("weights", "precision", "adapter", "prompts")
@@ -44,6 +48,8 @@ class Evaluation:
     model: ModelRef
     scorer: Scorer
     encoded: EncodedEvalSet
+    suffix: str = ""
+    """Added to the file's name, to tell it from that of the plain scores."""
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -55,7 +61,8 @@ class Evaluation:
         # Release 0.1.0 multiplied 8-bit weights in another way, so its scores in 8 bits are not reused.
         version = "weights only" if self.scorer.precision.startswith("int8") else FORMAT_VERSION
         key = digest(version, *(self.fingerprint[name] for name in _NAMED_AFTER))
-        return self.run.predictions_file(self.model, f"{self.encoded.task.name}-{self.encoded.prompt}", key)
+        description = f"{self.encoded.task.name}-{self.encoded.prompt}{self.suffix}"
+        return self.run.predictions_file(self.model, description, key)
 
     @property
     def file(self) -> PredictionsFile:
@@ -70,80 +77,141 @@ class Evaluation:
 
     def result(self, base: Measurements | None = None) -> Result:
         """Measure the predictions. A checkpoint before the last is given its `base`'s metrics."""
-        return Result.of(self.predictions(), self.file, final=base is None, base=base)
+        predictions = self.predictions()
+        return Result.of(
+            predictions, self.file, final=base is None, base=base, checks=self._checks(predictions)
+        )
+
+    @cached_property
+    def rotated(self) -> "Evaluation | None":
+        """The same model on the other rotations of the options, if they are asked for and there are any."""
+        encoded = self._rotations.encoded if self._rotations else None
+        return replace(self, encoded=encoded, suffix="-rotations") if encoded else None
+
+    @cached_property
+    def generation(self) -> "Generation | None":
+        return Generation(self) if self.encoded.checks.generate else None
+
+    def is_stored(self) -> bool:
+        """A calibration inside a study takes a copy of the study's scores."""
+        if not self.path.is_file() and (copy := self.run.copy_in_study(self.path)):
+            self.predictions(copy).save(self.path)
+        return self.path.is_file()
+
+    def compute(self, part: EncodedEvalSet, advance: Advance) -> Predictions:
+        return Predictions.of(self.model, part, self.scorer.score(part, advance), self.fingerprint)
+
+    def join(self, parts: Sequence[Path]) -> None:
+        first, *others = map(self.predictions, parts)
+        first.joined(others, [item.question.id for item in self.encoded.items]).save(self.path)
+
+    @cached_property
+    def _rotations(self) -> Rotations | None:
+        return rotations_of(self.encoded, self.scorer.encode) if self.encoded.checks.rotate else None
+
+    def _checks(self, predictions: Predictions) -> CheckResults:
+        order = text = None
+        if self._rotations:
+            rotated = self.rotated.predictions() if self.rotated else None
+            order = OrderCheck.of(predictions, rotated, self._rotations)
+        if self.generation:
+            questions, wording = [item.question for item in self.encoded.items], self.encoded.task.wording
+            text = TextCheck.of(questions, self.generation.texts(), predictions.scores, wording)
+        return CheckResults(order, text)
+
+
+class Generation:
+    """The answers that an evaluation's model writes, and the file that holds them."""
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.scorer, self.encoded = evaluation.scorer, evaluation.encoded
+        # Scores do not depend on the room that is left after a prompt, but texts do.
+        key = digest(MAX_NEW_TOKENS, self.scorer.max_length)[:6]
+        self.path = evaluation.path.with_name(f"{evaluation.path.stem}-texts-{key}.json")
+
+    def texts(self) -> list[str]:
+        """Read the stored texts, in the order of the questions."""
+        by_id = Texts.load(self.path).by_id
+        with damaged_if_failing(self.path):
+            return [by_id[item.question.id] for item in self.encoded.items]
+
+    def is_stored(self) -> bool:
+        return self.path.is_file()
+
+    def compute(self, part: EncodedEvalSet, advance: Advance) -> Texts:
+        ids = (item.question.id for item in part.items)
+        return Texts(dict(zip(ids, self.scorer.generate(part, advance), strict=True)))
+
+    def join(self, parts: Sequence[Path]) -> None:
+        Texts({name: text for part in parts for name, text in Texts.load(part).by_id.items()}).save(self.path)
+
+
+_Job = Evaluation | Generation
+"""Work on each question of an eval set, which ends in one file."""
 
 
 @dataclass(frozen=True)
 class _Part:
-    """Some questions of an evaluation, saved by themselves so that a crash loses little."""
+    """Some questions of a job, saved by themselves so that a crash loses little."""
 
-    evaluation: Evaluation
+    job: _Job
     encoded: EncodedEvalSet
     path: Path
 
 
 def score(evaluations: Sequence[Evaluation], label: str) -> None:
-    """Store the predictions that are not stored yet, and load weights only if there are any.
+    """Store the predictions, rotations and texts that are not stored yet. Weights load only if there are any.
 
     All processes call this together.
     """
-    stored = distributed.on_main(lambda: [_find_stored(each) for each in evaluations])
-    missing = {each.path: each for each, found in zip(evaluations, stored, strict=True) if not found}
-    parts = {evaluation: _split(evaluation) for evaluation in missing.values()}
+    jobs = [job for each in evaluations for job in (each, each.rotated, each.generation) if job]
+    stored = distributed.on_main(lambda: [job.is_stored() for job in jobs])
+    missing = {job.path: job for job, found in zip(jobs, stored, strict=True) if not found}
+    parts = {job: _split(job) for job in missing.values()}
     all_parts = [part for each in parts.values() for part in each]
     done = distributed.on_main(lambda: {part.path for part in all_parts if part.path.is_file()})
     if waiting := [part for part in all_parts if part.path not in done]:
-        with progress(
-            f"{label}: scoring", sum(len(part.encoded.items) for part in waiting), "questions"
-        ) as advance:
-            for scorer, same in groupby(waiting, lambda part: part.evaluation.scorer):
+        unit = "questions" if len(jobs) == len(evaluations) else "prompts"
+        with progress(f"{label}: scoring", sum(len(part.encoded.items) for part in waiting), unit) as advance:
+            for scorer, same in groupby(waiting, lambda part: part.job.scorer):
                 with scorer.loaded():
-                    _score_in_rounds(list(same), advance)
-    for evaluation, its_parts in parts.items():
-        distributed.on_main(partial(_join, evaluation, its_parts))
+                    _compute_in_rounds(list(same), advance)
+    for job, its_parts in parts.items():
+        distributed.on_main(partial(_join, job, its_parts))
 
 
-def _find_stored(evaluation: Evaluation) -> bool:
-    """A calibration inside a study takes a copy of the study's scores."""
-    if not evaluation.path.is_file() and (copy := evaluation.run.copy_in_study(evaluation.path)):
-        evaluation.predictions(copy).save(evaluation.path)
-    return evaluation.path.is_file()
-
-
-def _split(evaluation: Evaluation) -> list[_Part]:
+def _split(job: _Job) -> list[_Part]:
     """Cut the questions into parts of about equal size, as many as keep every process busy."""
-    questions, processes = len(evaluation.encoded.items), distributed.count()
-    rounds = ceil(questions / (processes * evaluation.scorer.questions_per_part))
+    questions, processes = len(job.encoded.items), distributed.count()
+    rounds = ceil(questions / (processes * job.scorer.questions_per_part))
     size = ceil(questions / (rounds * processes))
-    folder = evaluation.path.with_suffix(".parts")
+    folder = job.path.with_suffix(".parts")
     return [
-        _Part(evaluation, encoded, folder / f"{size}-{number}.parquet")
-        for number, encoded in enumerate(evaluation.encoded.parts(size))
+        _Part(job, encoded, folder / f"{size}-{number}{job.path.suffix}")
+        for number, encoded in enumerate(job.encoded.parts(size))
     ]
 
 
-def _score_in_rounds(parts: Sequence[_Part], advance: Advance) -> None:
-    """Each process scores one part in each round, so no question is padded in or repeated."""
+def _compute_in_rounds(parts: Sequence[_Part], advance: Advance) -> None:
+    """Each process computes one part in each round, so no question is padded in or repeated."""
     for start in range(0, len(parts), distributed.count()):
         in_round = parts[start : start + distributed.count()]
         own = None
         if distributed.rank() < len(in_round):
             questions = sum(len(part.encoded.items) for part in in_round)
-            own = _score_part(in_round[distributed.rank()], questions, advance)
-        for part, predictions in zip(in_round, distributed.gathered(own), strict=False):
-            if predictions is not None and distributed.is_main():
-                predictions.save(part.path)
+            own = _compute_part(in_round[distributed.rank()], questions, advance)
+        for part, computed in zip(in_round, distributed.gathered(own), strict=False):
+            if computed is not None and distributed.is_main():
+                computed.save(part.path)
 
 
-def _score_part(part: _Part, questions_in_round: int, advance: Advance) -> Predictions:
+def _compute_part(part: _Part, questions_in_round: int, advance: Advance) -> Predictions | Texts:
     """The progress bar moves for the whole round, at the pace of this process's part."""
-    evaluation, pace = part.evaluation, questions_in_round / len(part.encoded.items)
-    scores = evaluation.scorer.score(part.encoded, lambda done: advance(done * pace))
-    return Predictions.of(evaluation.model, part.encoded, scores, evaluation.fingerprint)
+    pace = questions_in_round / len(part.encoded.items)
+    return part.job.compute(part.encoded, lambda done: advance(done * pace))
 
 
-def _join(evaluation: Evaluation, parts: Sequence[_Part]) -> None:
-    remove_drafts(evaluation.path.parent)
-    first, *others = (evaluation.predictions(part.path) for part in parts)
-    first.joined(others, [item.question.id for item in evaluation.encoded.items]).save(evaluation.path)
+def _join(job: _Job, parts: Sequence[_Part]) -> None:
+    remove_drafts(job.path.parent)
+    job.join([part.path for part in parts])
     remove(parts[0].path.parent)

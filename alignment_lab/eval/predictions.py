@@ -134,7 +134,7 @@ class Predictions:
         padded[np.arange(counts.max()) < counts[:, None]] = pc.list_flatten(column).to_numpy()
         return padded
 
-    @property
+    @cached_property
     def format_logprob(self) -> Floats | None:
         column = self.table["format_logprob"]
         return None if column.null_count else column.to_numpy()

@@ -12,6 +12,7 @@ from pydantic import JsonValue
 
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.eval.calibrated import Calibration
+from alignment_lab.eval.checks import CheckResults
 from alignment_lab.eval.measures import Measurements, measure_scores
 from alignment_lab.eval.predictions import Predictions, PredictionsFile
 from alignment_lab.runs.fingerprint import Fingerprint
@@ -44,10 +45,12 @@ class Result:
     calibration: Calibration | None = None
     also_in: tuple[Path, ...] = field(default=(), repr=False)
     """Other run directories that hold the very same scores."""
+    checks: CheckResults = field(default=CheckResults(), repr=False)
+    """What `--rotate` and `--generate` found."""
 
     @classmethod
     def of(cls, predictions: Predictions, file: PredictionsFile, **more: Any) -> Self:
-        """Measure stored predictions. `more` sets `final`, `base` or `calibration`."""
+        """Measure stored predictions. `more` sets `final`, `base`, `calibration` or `checks`."""
         scores, table = predictions.scores, predictions.table
         names, subject_of = np.unique(predictions.subjects, return_inverse=True)
         subjects = {
@@ -106,6 +109,7 @@ class Result:
             "final": self.final,
             "fingerprint": dict(self.fingerprint.parts),
         }
+        row = self.checks.add_to(row)
         if self.base:
             row["base"] = self.base.to_json()
         return self.calibration.add_to(row, self.predictions.scores) if self.calibration else row

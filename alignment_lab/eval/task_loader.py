@@ -13,7 +13,7 @@ from alignment_lab.config.training import WORD_PICKING, DataConfig
 from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.data_gen.word_picking import word_picking_task
 from alignment_lab.errors import LabError
-from alignment_lab.questions.eval_sets import EvalSet, make_eval_sets
+from alignment_lab.questions.eval_sets import Checks, EvalSet, make_eval_sets
 from alignment_lab.questions.overlap import decontaminate
 from alignment_lab.questions.question import Task
 from alignment_lab.questions.sampling import of_subjects
@@ -57,10 +57,11 @@ class TaskLoader:
         return [decontaminate(task, trained) for task in self._whole_tasks]
 
     def eval_sets(self, tasks: Sequence[Task], prompts: Sequence[PromptConfig]) -> list[EvalSet]:
-        """Every task with every prompt."""
+        """Every task with every prompt, and with the checks that the config asks for."""
+        checks = Checks(self.config.rotate, self.config.generate)
         limit, seed = self.config.limit, self.config.seed
         return [
-            eval_set
+            replace(eval_set, checks=checks)
             for task in tasks
             for eval_set in make_eval_sets(task, prompts, limit, seed, lambda: self._word_picking)
         ]

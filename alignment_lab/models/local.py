@@ -1,19 +1,23 @@
 """The scorer for weights that run in this process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from transformers import PreTrainedModel
 
 from alignment_lab.models.adapters import adapter_digest
+from alignment_lab.models.generation import generate
 from alignment_lab.models.loading import Model
 from alignment_lab.models.scorer import LetterScores
 from alignment_lab.models.scoring import score
 from alignment_lab.progress import Advance
 from alignment_lab.questions.encoded import EncodedEvalSet, encode_eval_set
 from alignment_lab.questions.eval_sets import EvalSet
+
+T = TypeVar("T")
 
 # Questions between saves. Each part computes its subject's demonstrations again.
 _CPU_PART, _ACCELERATOR_PART = 200, 512
@@ -71,10 +75,24 @@ class LocalScorer:
                 self._module = None
 
     def score(self, encoded: EncodedEvalSet, advance: Advance = lambda _: None) -> LetterScores:
-        """Score every question, starting again with fewer tokens a pass whenever memory runs out."""
+        return self._within_memory(
+            lambda module, budget, report: score(module, self.model.tokenizer, encoded, budget, report),
+            advance,
+        )
+
+    def generate(self, encoded: EncodedEvalSet, advance: Advance = lambda _: None) -> list[str]:
+        return self._within_memory(
+            lambda module, budget, report: generate(
+                module, self.model.tokenizer, encoded, self.max_length, budget, report
+            ),
+            advance,
+        )
+
+    def _within_memory(self, work: Callable[[PreTrainedModel, int, Advance], T], advance: Advance) -> T:
+        """Do `work`, starting again with fewer tokens a pass whenever memory runs out."""
         module, budget = self._module, self.model.budget
         if module is None:
-            raise RuntimeError("Call score() inside 'with scorer.loaded():'.")
+            raise RuntimeError("Call score() and generate() inside 'with scorer.loaded():'.")
         done = reported = 0.0
 
         def report(questions: float) -> None:
@@ -84,9 +102,9 @@ class LocalScorer:
             advance(max(done - reported, 0))
             reported = max(done, reported)
 
-        def attempt() -> LetterScores:
+        def attempt() -> T:
             nonlocal done
             done = 0.0
-            return score(module, self.model.tokenizer, encoded, budget.tokens, report)
+            return work(module, budget.tokens, report)
 
         return budget.fit(attempt)

@@ -64,7 +64,13 @@ class Scorer(Protocol):
         """Render and encode the prompts. This loads no weights."""
 
     def loaded(self) -> AbstractContextManager[None]:
-        """Load the weights and attach the adapter. Call `score` inside this context."""
+        """Load the weights and attach the adapter. Call `score` and `generate` inside this context."""
 
     def score(self, encoded: EncodedEvalSet, advance: Advance = ...) -> LetterScores:
         """Score every question, and call `advance` with each further number of questions done."""
+
+    def generate(self, encoded: EncodedEvalSet, advance: Advance = ...) -> list[str]:
+        """Return what the model writes greedily after each prompt, in at most `MAX_NEW_TOKENS` tokens.
+
+        It may stop once `questions.written.is_settled` says that the answer cannot change.
+        """

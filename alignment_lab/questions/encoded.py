@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
-from alignment_lab.questions.eval_sets import EvalSet
+from alignment_lab.questions.eval_sets import Checks, EvalSet
 from alignment_lab.questions.prompts import conversation, render, response
 from alignment_lab.questions.question import Question, Task
 from alignment_lab.questions.tokens import AnswerTokens, answer_tokens, encode
@@ -28,13 +28,19 @@ class EncodedQuestion:
     """How many demonstrations fitted."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class EncodedEvalSet:
     eval_set: EvalSet
     items: tuple[EncodedQuestion, ...]
     skipped: tuple[str, ...]
     """The ids of questions that are too long even with no demonstration."""
     answers: AnswerTokens
+    is_subset: bool = False
+
+    @property
+    def checks(self) -> Checks:
+        """A subset has none, so the checkpoints before the last are only scored."""
+        return Checks() if self.is_subset else self.eval_set.checks
 
     @property
     def task(self) -> Task:
@@ -46,7 +52,8 @@ class EncodedEvalSet:
 
     def only(self, ids: Collection[str]) -> "EncodedEvalSet":
         items = tuple(item for item in self.items if item.question.id in ids)
-        return replace(self, items=items, skipped=tuple(name for name in self.skipped if name in ids))
+        skipped = tuple(name for name in self.skipped if name in ids)
+        return replace(self, items=items, skipped=skipped, is_subset=True)
 
     def parts(self, size: int) -> list["EncodedEvalSet"]:
         """Split into parts to score one by one. A subject stays together, as its prompts share a prefix."""

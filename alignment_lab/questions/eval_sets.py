@@ -11,6 +11,14 @@ from alignment_lab.questions.question import Question, Task
 from alignment_lab.questions.sampling import demonstrations, hold_out, sample
 
 
+@dataclass(frozen=True)
+class Checks:
+    """What to do besides scoring the letters, to find out whether the scores are an artefact."""
+
+    rotate: bool = False
+    generate: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class EvalSet:
     """The questions to score with one kind of prompt."""
@@ -20,6 +28,7 @@ class EvalSet:
     shown: Mapping[str, tuple[Question, ...]]
     """The demonstrations, by the subject or the id of the question that they precede."""
     shown_by: Literal["subject", "id"] = "subject"
+    checks: Checks = Checks()
 
     def shown_before(self, question: Question) -> tuple[Question, ...]:
         return self.shown[getattr(question, self.shown_by)]
