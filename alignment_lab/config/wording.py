@@ -1,5 +1,6 @@
 """The words around the questions of a prompt, which a prompt file can replace."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -9,6 +10,7 @@ from alignment_lab.config.schema import Config, read_mapping, validate
 from alignment_lab.errors import LabError
 
 TOPIC = "{topic}"
+_LIKE_TOPIC = re.compile(r"\{ *(?:topic|subject) *\}", re.IGNORECASE)
 _ENGLISH = "The following are multiple choice questions (with answers)"
 
 
@@ -50,6 +52,18 @@ class Wording(Config):
     def _every_key_has_an_effect(self) -> Self:
         if self.header_without_topic is not None and TOPIC not in self.header:
             raise ValueError(f"header has no {TOPIC}, so header_without_topic is never used. Remove it.")
+        if self.header_without_topic is not None and "header" not in self.model_fields_set:
+            raise ValueError("questions that have a topic would keep the English header. Add header.")
+        return self
+
+    @model_validator(mode="after")
+    def _every_placeholder_is_filled(self) -> Self:
+        for key, text in self:
+            found = _LIKE_TOPIC.search((text or "").replace(TOPIC, "") if key == "header" else text or "")
+            if found:
+                raise ValueError(
+                    f"{key} has {found[0]}, which would stay as it is. Only {TOPIC} in header is filled in."
+                )
         return self
 
 
