@@ -1,17 +1,24 @@
 """`alignment-lab eval`: any model or adapter on any task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import chain
+from operator import or_
 from typing import TYPE_CHECKING, Literal
+
+from pydantic import JsonValue
 
 from alignment_lab import distributed
 from alignment_lab.config.keywords import Demonstrations, Device, OneOrMore, PathLike, Precision, command_line
 from alignment_lab.config.prompt import Format, Style
+from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
 from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score
-from alignment_lab.eval.model_source import ModelSource
-from alignment_lab.eval.results import record
+from alignment_lab.eval.model_source import OpenModel
+from alignment_lab.eval.results import Result, record
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.questions.tasks import QuestionSource
+from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.run import Run, new_folder
 from alignment_lab.runs.training_record import trained_hashes
 
@@ -27,7 +34,7 @@ def evaluate(
     *,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     adapter: PathLike | None = None,
-    adapter_scale: float | None = None,
+    adapter_scale: OneOrMore[float] | str | None = None,
     endpoint: str | None = None,
     shots: OneOrMore[int] = 0,
     format: OneOrMore[Format] = "paren",
@@ -61,36 +68,46 @@ def evaluate(
     docs/evaluation.md describes the other keywords.
     """
     keywords = locals().copy()
-    source, loader = ModelSource.of(model, keywords, "eval"), TaskLoader.of(task, keywords, "eval")
+    sources, loader = scaled_sources(model, keywords, "eval"), TaskLoader.of(task, keywords, "eval")
+    source = sources[0]
     eval_sets = loader.eval_sets(loader.tasks(trained_hashes(source.adapter)), loader.config.prompts())
     destination = samples_destination(samples) if samples else None
     distributed.join(source.config.device)
     run = Run(out or new_folder("eval"), "eval")
 
-    opened = source.open(run)
-    opened.model.require_device()
-    evaluations = [
-        Evaluation(run, opened.ref, opened.scorer, opened.scorer.encode(each)) for each in eval_sets
-    ]
-    of_model = distributed.on_main(lambda: model_fingerprint(opened.scorer, loader.uses_chat))
-    run.begin(
-        command_line("eval", evaluate, keywords), of_model.of(opened.ref.id) | loader.fingerprint(eval_sets)
-    )
+    models = open_scaled(sources, run)
+    models[0].model.require_device()
+    encoded = [models[0].scorer.encode(each) for each in eval_sets]
+    evaluations = [[Evaluation(run, one.ref, one.scorer, each) for each in encoded] for one in models]
+    of_models = distributed.on_main(lambda: _fingerprint(models, loader.uses_chat))
+    run.begin(command_line("eval", evaluate, keywords), of_models | loader.fingerprint(eval_sets))
+    config = {"model": source.config.model_dump(mode="json"), "eval": loader.config.model_dump(mode="json")}
+    results = [result for each in evaluations for result in _score_and_record(each, config)]
 
     def report() -> "Results":
         from alignment_lab.report.results import publish  # pandas is slow to import.
 
         if destination:
-            write_samples(evaluations, destination)
-        results = [each.result() for each in evaluations]
-        config = {
-            "model": source.config.model_dump(mode="json"),
-            "eval": loader.config.model_dump(mode="json"),
-        }
-        record(run, opened.ref, config, results)
+            write_samples(chain(*evaluations), destination)
         with run.locked():
             return publish(results, run)
 
-    with run.locked(opened.ref):
-        score(evaluations, opened.ref.label)
-        return distributed.on_main(report)
+    return distributed.on_main(report)
+
+
+def _fingerprint(models: Sequence[OpenModel], chat: bool) -> Fingerprint:
+    return reduce(or_, (model_fingerprint(each.scorer, chat).of(each.ref.id) for each in models))
+
+
+def _score_and_record(evaluations: Sequence[Evaluation], config: Mapping[str, JsonValue]) -> list[Result]:
+    """Score one model, and store its rows."""
+    run, model = evaluations[0].run, evaluations[0].model
+
+    def measure() -> list[Result]:
+        results = [each.result() for each in evaluations]
+        record(run, model, config, results)
+        return results
+
+    with run.locked(model):
+        score(evaluations, model.label)
+        return distributed.on_main(measure)

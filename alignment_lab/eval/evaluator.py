@@ -93,8 +93,7 @@ class Evaluation:
         return Generation(self) if self.encoded.checks.generate else None
 
     def is_stored(self) -> bool:
-        """A calibration inside a study takes a copy of the study's scores."""
-        if not self.path.is_file() and (copy := self.run.copy_in_study(self.path)):
+        if not self.path.is_file() and (copy := self._stored_elsewhere()):
             self.predictions(copy).save(self.path)
         return self.path.is_file()
 
@@ -104,6 +103,12 @@ class Evaluation:
     def join(self, parts: Sequence[Path]) -> None:
         first, *others = map(self.predictions, parts)
         first.joined(others, [item.question.id for item in self.encoded.items]).save(self.path)
+
+    def _stored_elsewhere(self) -> Path | None:
+        """Find the same scores in a calibration's study, or under another name, as a base is at scale 0."""
+        if self.run.kind == "eval":
+            return next(self.run.path.glob(f"predictions/**/{self.path.name}"), None)
+        return self.run.copy_in_study(self.path)
 
     @cached_property
     def _rotations(self) -> Rotations | None:

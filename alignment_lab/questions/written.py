@@ -71,7 +71,7 @@ def _lead(wording: Wording) -> re.Pattern[str]:
     """Match the text before a place where an answer is due: nothing at all, or 'The answer is'."""
     label = re.escape(wording.answer.rstrip(" :\uff1a"))
     noun = rf"(?:{label}|answer|(?:correct|right|best) (?:option|choice|response|statement|one))"
-    named = rf"{noun}{_CLOSING}(?: ?[:\uff1a]|(?: [^\n.]*?)? ?{_VERB})"
+    named = rf"(?<![a-z]){noun}(?![a-z]){_CLOSING}(?: ?[:\uff1a]|(?: [^\n.]*?)? ?{_VERB})"
     announced = rf"(?i:{named}|\bit(?: is|['\u2019]s)|\bI (?:choose|pick))"
     return re.compile(rf"(?:\A|{announced}|\\boxed\{{)(?:[\s:]|{_MARKUP})*+(?i:(?:option|choice) )?\Z")
 
