@@ -11,10 +11,12 @@ from alignment_lab.questions.question import LETTERS, Question
 
 _SOME = r"(?:all|none|any|each|both|either|ne?ither|some|one|two|three)"
 _OPTIONS = r"(?:options?|choices?|answers?|alternatives?|responses?|statements?)"
+_PLACE = r"(?:above|below|foregoing)"
 _BY_PLACE = re.compile(
     "|".join(
         [
-            r"\b(?:the|of) (?:above|below|foregoing)\b(?![- ](?:average|normal|ground|zero|market|cost))",
+            rf"\b(?:{_SOME}|\d|combinations?) (?:of )?(?:the )?{_PLACE}\b(?![- ](?:average|normal|ground|zero))",
+            rf"\b(?:the|of) {_PLACE}(?: ?[.,;:]|$| (?:is|are|was|were|can|except|and)\b)",
             r"\b(?:listed|mentioned|given|stated|described|named|as|all|none) (?:above|below)\W*$",
             rf"\b{_OPTIONS} (?:\w+ed |given )?(?:above|below)\b",
             rf"\b(?:above|preceding|previous|first two|last two) {_OPTIONS}\b",
@@ -59,7 +61,8 @@ def can_move(question: Question) -> bool:
     """Tell whether the question means the same with its options in another order."""
     options = [" ".join(option.split()) for option in question.options]
     stem, patterns = question.text.removesuffix(question.instruction), _patterns(len(options))
-    if any(map(_BY_PLACE.search, options)) or any(map(patterns.cited.search, options)):
+    has_parts = all(option.lower().startswith("(a)") for option in options)  # as in '(a) 5 V, (b) 2 A'
+    if any(map(_BY_PLACE.search, options)) or (not has_parts and any(map(patterns.cited.search, options))):
         return False
     if any(map(patterns.named.search, [stem, *options])):
         return False

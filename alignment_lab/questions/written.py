@@ -22,6 +22,8 @@ _AFTER_LETTER = rf"{_CLOSING}(?:{_ENDS}|[):;]|, (?:as|which|the)\b| [-\u2013\u20
 _BRACKETED = re.compile(r"(?<![A-Za-z0-9])[(\[\uff08]([A-Za-z])[)\]\uff09]")
 _BARE = re.compile(r"(?<![A-Za-z0-9(\[])([A-Z]|[a-z](?=\)))(?![A-Za-z0-9])")
 _AFTER_VERB = re.compile(rf"{_VERB}(?:[ :]|{_MARKUP}|(?i:option|choice))*\Z")
+_DISCUSSED = re.compile(r"(?:\A\W*(?:option|choice)|\b(?:options|choices) (?:are|were):?) \Z", re.IGNORECASE)
+"""What comes before a letter that is being talked about, and may not be the answer."""
 
 
 class _Answer(NamedTuple):
@@ -86,6 +88,8 @@ def _letters(text: str, options: list[str], lead: re.Pattern[str]) -> Iterator[_
         own_text = rf" (?i:{re.escape(options[option])}){_CLOSING}{_ENDS}"
         if found.re is _BARE:
             ending = f"{_AFTER_LETTER}|{own_text}" if is_due else _CLOSING + _IS_RIGHT
+        elif _DISCUSSED.search(before):
+            ending = f"{_CLOSING}(?:{_IS_RIGHT}|{_ENDS})"
         elif is_due or _AFTER_VERB.search(line):
             ending = ""
         elif re.search(r"(?i:not|n't|n?or|and|,) \Z", line) or not line.strip(" -*"):

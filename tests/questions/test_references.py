@@ -32,6 +32,7 @@ def test_an_option_that_refers_to_others_cannot_move(option):
         *("Vitamin A and D", "I and II", "I only", "A and E", "A", "C, C++", "B cells", "A cat and a dog"),
         *("98% or above", "above average", "None", "Both accurate and precise", "All the King's Men"),
         *("P(A and B) = P(A) · P(B)", "f (c) = f (d)", "Rule 404(b) permits it", "Country A and B are alike"),
+        "The above argument ignores the cost",
         *("A and B are equally good athletes.", "Rocco had six baseballs and gave away two of them."),
     ],
 )
@@ -44,6 +45,7 @@ def test_letters_that_name_things_can_move_unless_the_question_labels_them():
     assert can_move(asked("D and E", "Which vitamins dissolve in fat?", vitamins))
     assert not can_move(asked("D only", "Which hold? (A) It rains. (B) It snows.", vitamins))
     assert can_move(asked("I only", others=tuple("123456789")))
+    assert can_move(asked("(a) 5 V, (b) 2 A", others=("(a) 9 V, (b) 1 A",)))
 
 
 @pytest.mark.parametrize(

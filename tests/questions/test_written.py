@@ -29,6 +29,7 @@ CASES = {
         *(" Paris", "paris.", "The capital of France is Paris.", "Not (A). The answer is (B)", "B Paris"),
         *("A good question. The answer is B.", " (B)\n\nQuestion: Which?\n(A) x\nAnswer: (A)"),
         *("Consider each:\n(A) Rome\n(B) Paris\nThe answer is (B)", "Option (B) is correct."),
+        *("Option (A) is wrong. The answer is (B)", "The options are (A) Rome and (B) Paris, so it is B."),
     ],
     "A": ["A", "A.", "The answer is A.", "A because it is", "Rome is it. (A) Rome"],
     "C": ["B. subtilis", "It is B. subtilis."],
