@@ -11,14 +11,18 @@ from pydantic import JsonValue
 from alignment_lab import distributed
 from alignment_lab.config.keywords import Demonstrations, Device, OneOrMore, PathLike, Precision, command_line
 from alignment_lab.config.prompt import Format, Style
+from alignment_lab.config.wording import Wording
 from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
 from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score
 from alignment_lab.eval.model_source import OpenModel
 from alignment_lab.eval.results import Result, record
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader
+from alignment_lab.hashing import digest
+from alignment_lab.progress import say
 from alignment_lab.questions.tasks import QuestionSource
 from alignment_lab.runs.fingerprint import Fingerprint
+from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run, new_folder
 from alignment_lab.runs.training_record import trained_hashes
 
@@ -77,6 +81,7 @@ def evaluate(
 
     models = open_scaled(sources, run)
     models[0].model.require_device()
+    _note_other_wording(models[-1].ref, loader.wording)
     encoded = [models[0].scorer.encode(each) for each in eval_sets]
     evaluations = [[Evaluation(run, one.ref, one.scorer, each) for each in encoded] for one in models]
     of_models = distributed.on_main(lambda: _fingerprint(models, loader.uses_chat))
@@ -93,6 +98,11 @@ def evaluate(
             return publish(results, run)
 
     return distributed.on_main(report)
+
+
+def _note_other_wording(model: ModelRef, wording: Wording) -> None:
+    if model.training.diff(Fingerprint({"prompt wording": digest(wording.model_dump())})):
+        say(f"Note: {model.label} was trained on prompts in other words. For those, give its --prompt file.")
 
 
 def _fingerprint(models: Sequence[OpenModel], chat: bool) -> Fingerprint:
