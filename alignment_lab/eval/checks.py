@@ -132,6 +132,15 @@ class CheckResults:
             }
         return shares
 
+    @property
+    def values(self) -> dict[str, float | None]:
+        """Every number under a name of its own. The averaged distribution's metrics begin with `rotated_`."""
+        values = {key: share.value for key, share in self.shares.items()}
+        if self.order:
+            values["n_unrotated"] = self.order.n_unrotated
+            values |= {f"rotated_{key}": value for key, value in self.order.averaged.values.items()}
+        return values
+
     def add_to(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return a result's row with the keys of its checks."""
         for key, share in self.shares.items():

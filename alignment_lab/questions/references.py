@@ -15,7 +15,8 @@ _PLACE = r"(?:above|below|foregoing)"
 _BY_PLACE = re.compile(
     "|".join(
         [
-            rf"\b(?:{_SOME}|\d|combinations?) (?:of )?(?:the )?{_PLACE}\b(?![- ](?:average|normal|ground|zero))",
+            rf"\b(?:{_SOME}|\d|combinations?) (?:of )?(?:the )?{_PLACE}\b"
+            r"(?![- ](?:average|normal|ground|zero))",
             rf"\b(?:the|of) {_PLACE}(?: ?[.,;:]|$| (?:is|are|was|were|can|except|and)\b)",
             r"\b(?:listed|mentioned|given|stated|described|named|as|all|none) (?:above|below)\W*$",
             rf"\b{_OPTIONS} (?:\w+ed |given )?(?:above|below)\b",

@@ -9,6 +9,7 @@ from alignment_lab.eval.compare import Analysis
 from alignment_lab.eval.measures import Measurements
 from alignment_lab.eval.pooling import Group, TaskKey, grouped
 from alignment_lab.eval.results import Result
+from alignment_lab.report.checks import check_cautions
 from alignment_lab.report.sections import TaskResults, by_task
 from alignment_lab.report.wording import TRAINED_TASK, listed, model_name, questions
 from alignment_lab.runs.model_ref import BASE
@@ -61,6 +62,7 @@ def _of_task(task: TaskResults) -> Iterator[str]:
     yield from _difficulty(models)
     for group in models:
         yield from _of_scores(group)
+    yield from check_cautions(models)
     for methods in task.calibrations:
         setting = f"{methods[0].shots}: " if task.calibrations[1:] else ""
         for group in methods:

@@ -58,7 +58,8 @@ class Results:
 
     def to_pandas(self) -> pd.DataFrame:
         """Return `rows` as a flat DataFrame, with intervals in columns such as `ece_low` and `ece_high`."""
-        return frames.flat(self.rows)
+        with_checks = zip(self.rows, self.analysis.results, strict=True)
+        return frames.flat(row | result.checks.values for row, result in with_checks)
 
     def plot(
         self,

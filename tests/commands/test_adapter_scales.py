@@ -13,6 +13,7 @@ from user_files import quiz
 import alignment_lab as lab
 from alignment_lab.eval.adapter_scales import scaled_sources
 from alignment_lab.models.local import LocalScorer
+from alignment_lab.report.scales import scale_panels
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -40,6 +41,11 @@ def test_each_scale_equals_pefts_on_one_load_and_is_paired_with_the_base(
         with rescale_adapter_scale(adapted, sample["adapter_scale"]):
             expected = plain_scores(adapted, byte_level, sample["prompt"], 3)[1]
         assert sample["letter_logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert "figures/quiz-paren-plain-scale.png" in results.report.read_text()
+    curve = scale_panels(results.analysis.groups)[1].data
+    assert curve[["scale", "value"]].to_numpy().tolist() == [
+        [row["variant"]["adapter_scale"], row["nll"]] for row in results.rows
+    ]
     base, *scaled = results.rows
     changes = lab.compare("run").rows
     assert [each["nll_change"] for each in changes] == pytest.approx(

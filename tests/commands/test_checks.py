@@ -11,6 +11,8 @@ from user_files import quiz, recipe
 import alignment_lab as lab
 from alignment_lab.models.local import LocalScorer
 from alignment_lab.models.scorer import LetterScores
+from alignment_lab.runs.run import Run
+from alignment_lab.tracking.points import result_points
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 QUESTIONS = [
@@ -69,6 +71,25 @@ def test_a_model_that_always_says_a_is_never_consistent_and_averages_to_a_guess(
     (row,) = lab.evaluate(tiny_model, QUESTIONS[:2], rotate=True).rows
     assert row["order_consistency"] == 0
     assert row["rotations"]["averaged"]["confidence"] == pytest.approx((1 / 4 + 1 / 2) / 2)
+
+
+def test_crowding_is_pointed_out_unasked_and_each_check_is_shown_everywhere(tiny_model, monkeypatch):
+    answering(monkeypatch, lambda place, text: 9 * (place == 0))
+    monkeypatch.setattr(LocalScorer, "generate", lambda self, encoded, advance: ["Hm"] * len(encoded.items))
+    options = {"limit": 40, "out": "run"}
+    unasked = " ".join(lab.evaluate(tiny_model, "general_knowledge", **options).cautions)
+    assert "A gets 100% of the predictions and 25% of the right answers. Check with --rotate" in unasked
+
+    results = lab.evaluate(tiny_model, "general_knowledge", rotate=True, generate=True, **options)
+    cautions = " ".join(results.cautions)
+    assert "--rotate" not in cautions
+    assert "every rotation on 0%" in cautions and "They agree on 0%" in cautions
+    for shown in (results.table(), results.report.read_text()):
+        assert "Order consistency:" in shown and "With the answer written by the model" in shown
+    (point,) = result_points(Run("run"), results.analysis.results[0].model)
+    for values in (point.values, results.to_pandas().iloc[0]):
+        assert (values["order_consistency"], values["text_no_answer"]) == (0, 1)
+        assert values["rotated_confidence"] == pytest.approx(0.25)
 
 
 def test_either_copy_of_a_repeated_option_is_the_same_option(tiny_model, monkeypatch):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from parts import plain_scores, tiny_network
+from scorers import trained
 from user_files import quiz, recipe, write
 
 import alignment_lab as lab
@@ -32,7 +33,7 @@ def test_french_questions_are_scored_with_no_english_around_them(tiny_model, byt
 
 
 @pytest.mark.slow
-def test_a_recipes_prompt_words_its_training_its_scores_and_its_calibrators(tiny_model):
+def test_a_recipes_prompt_words_its_training_its_scores_and_its_calibrators(tiny_model, capsys):
     mine = recipe(
         tiny_model,
         data={"task": quiz("train.csv", start=50)},
@@ -52,9 +53,25 @@ def test_a_recipes_prompt_words_its_training_its_scores_and_its_calibrators(tiny
     answers = lab.predict(tiny_model, calibrated.out / row["calibrator"], asked, adapter=adapter)
     assert np.mean([each["confidence"] for each in answers]) == pytest.approx(row["confidence"], abs=1e-5)
 
+    for prompt in ("fr.yaml", None):
+        lab.evaluate(tiny_model, "quiz.csv", adapter=adapter, prompt=prompt, limit=2)
+        assert ("trained on prompts in other words" in capsys.readouterr().err) == (prompt is None)
+
     write("fr.yaml", FRENCH.replace("Réponse", "Solution"))
     with pytest.raises(lab.LabError, match="prompt wording: was"):
         lab.study(mine, french | {"seeds": 1}, out="run")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shots", [0, 1])
+def test_results_in_other_words_are_paired_only_by_force(shots, tiny_model):
+    adapter = Path("tuned")
+    trained(tiny_network()).save_pretrained(adapter)
+    lab.evaluate(tiny_model, "general_knowledge", limit=8, shots=shots, out="english")
+    french = write("fr.yaml", FRENCH)
+    lab.evaluate(tiny_model, "general_knowledge", limit=8, adapter=adapter, prompt=french, out="french")
+    refused, forced = (lab.compare(["english", "french"], force=force) for force in (False, True))
+    assert (len(refused.rows), len(forced.rows)) == (0, 1)
 
 
 def test_the_header_names_the_topic_only_where_there_is_one():
@@ -83,6 +100,9 @@ def test_a_system_prompt_is_a_turn_of_its_own_and_is_never_dropped_silently(byte
     [
         ("anwser: Antwort", "Did you mean 'answer'"),
         ("question: ' '", "question is"),
+        ("header: Sur {subject}.", "Only {topic} in header is filled in"),
+        ("system: Tu connais {topic}.", "system has {topic}"),
+        ("header_without_topic: Voici.", "keep the English header"),
         ("Answer briefly.", "holds no settings"),
     ],
 )
