@@ -9,6 +9,7 @@ from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.methods import METHODS
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.eval.calibrated import NONE, Calibration, Draw, FitWarning, Teacher
+from alignment_lab.eval.checks import CheckResults
 from alignment_lab.eval.estimators import MeanOfPair, WithoutInterval
 from alignment_lab.eval.measures import Interval, Measurements, measure_scores
 from alignment_lab.eval.paired import Change, Pair, paired_changes
@@ -57,6 +58,7 @@ def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFil
         final=row["final"],
         base=None if row["final"] else Measurements.from_json(row["base"]),
         calibration=_calibration(row, file) if "method" in row else None,
+        checks=CheckResults.from_row(row),
     )
     return result if "intervals" in row else _with_intervals(result)
 

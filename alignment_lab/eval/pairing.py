@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 
+from alignment_lab.config.wording import ENGLISH
 from alignment_lab.eval.metrics import Indices
 from alignment_lab.eval.paired import Pair
 from alignment_lab.eval.pooling import Group
@@ -15,7 +16,9 @@ from alignment_lab.hashing import digest
 from alignment_lab.runs.fingerprint import Diff, Fingerprint
 
 QUESTIONS = "questions, options or answers"
-FORCEABLE = {"prompts", "precision", "topic"}
+WORDING = "prompt wording"
+_DEFAULT_WORDING = Fingerprint({WORDING: digest(ENGLISH.model_dump())})
+FORCEABLE = {"prompts", WORDING, "precision", "topic"}
 """What may differ between two results that are paired by force."""
 
 
@@ -85,6 +88,8 @@ def _compared(result: Result, partner: Result, ids: Hashes) -> Fingerprint:
     parts = {QUESTIONS: digest(_column(result, "question")[rows].tobytes())}
     if result.prompt == partner.prompt:  # Between settings, the prompts are what is being compared.
         parts["prompts"] = digest(_column(result, "prompt")[rows].tobytes())
+    else:
+        parts[WORDING] = str((_DEFAULT_WORDING | result.fingerprint)[WORDING])
     same_model = result.model.label == partner.model.label and result.model.step == partner.model.step
     return Fingerprint(parts) | result.fingerprint.only(
         "precision", "topic", *(("weights", "adapter") * same_model)

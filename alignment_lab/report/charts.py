@@ -7,6 +7,7 @@ from alignment_lab.eval.compare import Analysis, Curve, Difference
 from alignment_lab.eval.pooling import Group, TaskKey, grouped
 from alignment_lab.hashing import digest
 from alignment_lab.report.panels import Panel, Panels
+from alignment_lab.report.scales import SCALE_CAPTION, scale_panels
 from alignment_lab.report.sections import LEADING_METRICS, TaskResults, by_task, compared_metrics, swept_keys
 from alignment_lab.report.tables import calibration_title
 from alignment_lab.report.wording import listed, task_title, without_keys
@@ -34,6 +35,9 @@ def charts_of(analysis: Analysis) -> list[Chart]:
     charts = list(_mean_over_tasks(tasks, panels)) if staged else []
     for task in tasks:
         charts += _changes(task, panels)
+        if curves := scale_panels(task.models):
+            title = f"By the adapter's scale\n{task.title}"
+            charts.append(Chart(f"{_file_name(task.key)}-scale", title, SCALE_CAPTION, curves, task.key))
         charts += _sweeps(task, panels)
         for methods in task.calibrations:
             charts += _of_calibration(methods, panels)

@@ -8,6 +8,7 @@ from alignment_lab.eval.calibrated import NONE
 from alignment_lab.eval.compare import Difference
 from alignment_lab.eval.pooling import Group, grouped
 from alignment_lab.report import frames
+from alignment_lab.report.checks import check_legends, check_tables
 from alignment_lab.report.markup import Table
 from alignment_lab.report.sections import TaskResults, baseline_name, compared_metrics, swept_value
 from alignment_lab.report.wording import (
@@ -40,11 +41,13 @@ ABSOLUTE_LEGEND = (
 
 
 def level_tables(task: TaskResults) -> list[Table]:
-    return [*([_model_table(task.models)] if task.models else []), *map(_method_table, task.calibrations)]
+    of_models = [_model_table(task.models), *check_tables(task.models)] if task.models else []
+    return [*of_models, *map(_method_table, task.calibrations)]
 
 
 def level_legends(tasks: Sequence[TaskResults]) -> list[str]:
     legends = [_NOISE_LEGEND] if any(task.models for task in tasks) else []
+    legends += check_legends([group for task in tasks for group in task.models])
     return legends + ([_METHOD_LEGEND] if any(task.calibrations for task in tasks) else [])
 
 
