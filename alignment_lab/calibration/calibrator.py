@@ -1,14 +1,17 @@
 """A fitted calibrator as a small JSON file, which says how it was fitted and what it is meant for."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import NonNegativeFloat
 
 from alignment_lab import bundled
-from alignment_lab.calibration.methods import Fit
+from alignment_lab.calibration.decisions import AnswerSets, Threshold
+from alignment_lab.calibration.methods import Fit, option_logprobs
 from alignment_lab.config.prompt import Format, Style
 from alignment_lab.config.schema import Config, read_mapping, validate
 from alignment_lab.config.wording import ENGLISH, Wording
@@ -32,7 +35,9 @@ class MeantFor(Config):
     weights: str
     """The hub's commit, or a digest of the folder."""
     adapter: str | None
-    """A digest of the adapter."""
+    """A digest of the adapter, at its scale."""
+    adapter_scale: NonNegativeFloat = 1.0
+    """The share of its strength at which the adapter was used."""
     precision: str
     task: str
     topic: str
@@ -72,6 +77,29 @@ class FittedOn(Config):
     base: str | None = None
     base_weights: str | None = None
     unlabelled: str | None = None
+    labelled: str | None = None
+    """The name of the file or the split that was given as --labelled."""
+
+
+class Measured(Config):
+    """How a calibrator did on the scored questions. Confidence is renormalised over the letters."""
+
+    questions: int
+    accuracy: float
+    confidence: float
+    ece: float
+    ece_before: float
+    ece_floor_95: float
+    nll: float | None
+    """This and `brier` are None if the method gives only a confidence."""
+    nll_before: float
+    brier: float | None
+    coverage: float | None = None
+    """The share of answer sets that held the right answer. This and `set_size` need answer sets."""
+    set_size: float | None = None
+    answered: float | None = None
+    """The share of questions at or above the threshold, if one was asked for."""
+    error_when_answered: float | None = None
 
 
 class Calibrator(Config):
@@ -81,6 +109,12 @@ class Calibrator(Config):
     """One for the whole task, or one for each subject."""
     meant_for: MeantFor
     fitted_on: FittedOn = FittedOn()
+    answer_sets: AnswerSets | None = None
+    """Set by --coverage."""
+    threshold: Threshold | None = None
+    """Set by --max-error."""
+    measured: Measured | None = None
+    """Absent from format 1."""
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
@@ -100,32 +134,38 @@ class Calibrator(Config):
         write_json(path, self.model_dump(mode="json") | {"fitted_on": fitted_on})
 
     def fit_for(self, subject: str) -> Fit:
-        if fit := self.fits.get(WHOLE_TASK) or self.fits.get(subject):
-            return fit
-        raise LabError(
-            f"This calibrator was fitted per subject, and has no fit for the subject '{subject}'. "
-            f"{suggestion(subject, self.fits)}"
-        )
+        return _fit_for(self.fits, subject)
 
     def apply(self, predictions: Predictions) -> Predictions:
         """Return the same predictions with calibrated confidences."""
-        return replace(
-            predictions, calibrated=self._calibrated(predictions.letter_logprobs, predictions.subjects)
-        )
+        calibrated = apply_fits(self.fits, predictions.letter_logprobs, predictions.subjects)
+        return replace(predictions, calibrated=calibrated)
 
     def confidence(self, logits: ArrayLike, subjects: ArrayLike | None = None) -> Floats:
         """Return the calibrated confidence in each row's top option. `subjects` is for fits per subject."""
-        return self._calibrated(logits, subjects).confidence
+        return apply_fits(self.fits, logits, subjects).confidence
 
-    def _calibrated(self, logits: ArrayLike, subjects: ArrayLike | None) -> Calibrated:
-        if WHOLE_TASK in self.fits or subjects is None:
-            return self.fit_for(WHOLE_TASK).apply(logits)
-        logits, subjects = np.asarray(logits), np.asarray(subjects)
-        names = np.unique(subjects).tolist()
-        parts = [self.fit_for(name).apply(logits[subjects == name]) for name in names]
-        back = np.argsort(
-            np.argsort(subjects, kind="stable")
-        )  # from the order of `parts` to that of the rows
-        logprobs = [part.logprobs for part in parts if part.logprobs is not None]
-        confidence = np.concatenate([part.confidence for part in parts])
-        return Calibrated(confidence[back], np.concatenate(logprobs)[back] if logprobs else None)
+    def probabilities(self, logits: ArrayLike, subjects: ArrayLike | None = None) -> Floats:
+        """Return the (N, K) calibrated probabilities of the options, with 0 for those a question lacks."""
+        return np.exp(option_logprobs(logits, apply_fits(self.fits, logits, subjects)))
+
+
+def apply_fits(fits: Mapping[str, Fit], logits: ArrayLike, subjects: ArrayLike | None) -> Calibrated:
+    """Calibrate each row with the fit of its subject, or with that of the whole task."""
+    if WHOLE_TASK in fits or subjects is None:
+        return _fit_for(fits, WHOLE_TASK).apply(logits)
+    logits, subjects = np.asarray(logits), np.asarray(subjects)
+    parts = [_fit_for(fits, name).apply(logits[subjects == name]) for name in np.unique(subjects).tolist()]
+    back = np.argsort(np.argsort(subjects, kind="stable"))  # From the order of `parts` to that of the rows.
+    logprobs = [part.logprobs for part in parts if part.logprobs is not None]
+    confidence = np.concatenate([part.confidence for part in parts])
+    return Calibrated(confidence[back], np.concatenate(logprobs)[back] if logprobs else None)
+
+
+def _fit_for(fits: Mapping[str, Fit], subject: str) -> Fit:
+    if fit := fits.get(WHOLE_TASK) or fits.get(subject):
+        return fit
+    raise LabError(
+        f"This calibrator was fitted per subject, and has no fit for the subject '{subject}'. "
+        f"{suggestion(subject, fits)}"
+    )

@@ -104,6 +104,21 @@ class Isotonic(Config):
 Fit = Temperature | Kde | Isotonic
 
 
+def option_logprobs(logits: ArrayLike, calibrated: Calibrated) -> Floats:
+    """Return the (N, K) calibrated log-probabilities of the options.
+
+    If a method gives only the top option's confidence, the others share the rest in the model's proportions.
+    """
+    if calibrated.logprobs is not None:
+        return calibrated.logprobs
+    logits = _as_logits("logits", logits)
+    is_top = np.arange(logits.shape[1]) == logits.argmax(axis=1)[:, None]
+    others = renormalize(np.where(is_top, -np.inf, logits))[1]
+    confidence = calibrated.confidence[:, None]
+    with np.errstate(divide="ignore"):
+        return np.where(is_top, np.log(confidence), np.log1p(-confidence) + others)
+
+
 def temperature_of(fit: Fit) -> float | None:
     """Return a fit's temperature, or None if its method has none."""
     return fit.temperature if isinstance(fit, Temperature) else None

@@ -91,6 +91,7 @@ def _meant_for(case: Case, evaluation: Evaluation) -> MeantFor:
         model=scorer.name,
         weights=scorer.weights,
         adapter=scorer.adapter_digest,
+        adapter_scale=evaluation.model.variant.get("adapter_scale", 1.0),
         precision=scorer.precision.partition("-")[0],  # nf4-bf16 is asked for as nf4
         tokenizer=scorer.tokenizer_digest,
         chat_template=scorer.template_digest if prompt.style == "chat" else None,
