@@ -1,20 +1,21 @@
 """From stored predictions to fitted calibrators and their results. No model is involved."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from pydantic import BaseModel, JsonValue
 
-from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, FittedOn, MeantFor
+from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, Measured
+from alignment_lab.calibration.decisions import fit_answer_sets, fit_threshold
+from alignment_lab.calibration.fitting import Fitter, StoredCase
 from alignment_lab.calibration.methods import METHODS, Method, temperature_of
-from alignment_lab.calibration.orders import IN_ORDERS, earlier_examples
+from alignment_lab.calibration.selection import CrossValidator, with_recommendations
 from alignment_lab.errors import LabError
-from alignment_lab.eval.calibrated import NONE, Calibration, Draw, FitWarning, Teacher
-from alignment_lab.eval.measures import measure_scores
+from alignment_lab.eval.calibrated import NONE, Calibration, Decisions, Draw, FitWarning, Teacher
+from alignment_lab.eval.measures import Measurements, measure_scores
 from alignment_lab.eval.metrics import ece
 from alignment_lab.eval.paired import Pair, paired_changes
 from alignment_lab.eval.predictions import Predictions, PredictionsFile
@@ -26,22 +27,6 @@ from alignment_lab.storage import stored_json, write_json
 
 _SHORTENED = "prompts were too long and lost demonstrations"
 
-Load = Callable[[str], Predictions]
-
-
-class StoredCase(BaseModel):
-    """One task and prompt of a calibration. Files of predictions are named from the run directory."""
-
-    meant_for: MeantFor
-    scored: str
-    base_scored: str | None
-    labelled: list[str]
-    """One for each draw of examples, as are the next three."""
-    matched: list[str]
-    base_matched: list[str]
-    examples: list[dict[str, list[str]]]
-    unlabelled: str | None
-
 
 class StoredCalibration(BaseModel):
     """The content of calibration.json: which predictions fit what."""
@@ -49,6 +34,10 @@ class StoredCalibration(BaseModel):
     options: dict[str, JsonValue]
     methods: list[str]
     cases: list[StoredCase]
+    coverage: float | None = None
+    max_error: float | None = None
+    seed: int = 0
+    """Chooses the held-out questions and the folds."""
 
     @classmethod
     def load(cls, run: Run) -> Self:
@@ -63,97 +52,142 @@ class StoredCalibration(BaseModel):
     def save(self, run: Run) -> None:
         write_json(run.path / layout.CALIBRATION_CASES, self.model_dump(mode="json"))
 
+    @property
+    def has_several_scales(self) -> bool:
+        return len({case.meant_for.adapter_scale for case in self.cases}) > 1
+
 
 def assess(run: Run, stored: StoredCalibration, methods: Sequence[str]) -> list[Result]:
     """Fit each method in each case, measure it on the scored questions, and store calibrators and results."""
-    fitted = [pair for case in stored.cases for pair in _assess_case(case, methods, run.path)]
-    results = [result for _, result in fitted]
+    holds_out = bool(stored.coverage or stored.max_error)
+    assessors = (_Assessor(stored, Fitter(case, run.path, holds_out, stored.seed)) for case in stored.cases)
+    assessed = [assessor.assess(METHODS[name]) for assessor in assessors for name in methods]
+    results = with_recommendations([result for _, _, result in assessed])
     record(run, results[0].model, stored.options, results)
-    for calibrator, result in fitted:
-        calibrator.save(run.path / _file_name(calibrator.method, result))
+    for calibrator, file, _ in assessed:
+        calibrator.save(run.path / file)
     return results
 
 
-def _assess_case(case: StoredCase, methods: Sequence[str], folder: Path) -> list[tuple[Calibrator, Result]]:
-    load: Load = cache(lambda name: Predictions.load(folder / name))
-    scored, file = load(case.scored), PredictionsFile(folder, case.scored)
-    name = case.meant_for.model
-    alias = short_name(name) if scored.model.scheme == BASE else None
-    scored = replace(scored, model=replace(scored.model, model=name, alias=alias))
-    teacher = _teacher(load(case.base_scored)) if case.base_scored else None
+@dataclass(frozen=True)
+class _Assessor:
+    """Assesses the methods in one case."""
 
-    assessed = []
-    for method in (METHODS[each] for each in methods):
-        calibrators = _calibrators(case, method, load)
-        first, calibrated = calibrators[0], [each.apply(scored) for each in calibrators]
+    stored: StoredCalibration
+    fitter: Fitter
+
+    def assess(self, method: Method) -> tuple[Calibrator, str, Result]:
+        """Return the method's calibrator, the name of its file, and its result."""
+        case, scored, file = self.fitter.case, self._scored, self._file
+        calibrators = self.fitter.calibrators(method)
+        first, calibrated = self._with_decisions(calibrators[0]), [each.apply(scored) for each in calibrators]
         # The row of `none` keeps the raw confidence in its plain keys, like any other row of this model.
         result = Result.of(scored if method.name == NONE else calibrated[0], file)
+        decisions = self._decisions(first)
+        first = first.model_copy(update={"measured": _measured(result.metrics, self._before, decisions)})
+        before, after = file.hashed.scores.normalized(), first.apply(file.hashed).scores
         calibration = Calibration(
             method.name,
             first,
-            _file_name(method.name, result),
-            fitted=method.needs != "nothing",
+            self._file_name(method),
+            fitted=first.fitted_on.draw is not None,
             draws=[_draw(*each) for each in zip(calibrators, calibrated, strict=True)],
-            warnings=_warnings(calibrators),
+            warnings=list(_warnings(calibrators)),
             per_subject=WHOLE_TASK not in first.fits,
             subject_temperatures={name: temperature_of(first.fit_for(name)) for name in result.subjects},
-            ece_change=paired_changes(
-                [Pair(file.hashed.scores.normalized(), first.apply(file.hashed).scores)]
-            )["ece"],
-            teacher=teacher,
+            ece_change=paired_changes([Pair(before, after)])["ece"],
+            teacher=self._teacher,
+            labelled=case.labelled_name,
+            doubt=first.doubt,
+            cross_validation=self._validator.measure(method, first.fits) if case.labelled else None,
+            decisions=decisions,
         )
-        assessed.append((first, replace(result, calibration=calibration)))
-    return assessed
+        return first, calibration.file, replace(result, calibration=calibration)
+
+    @cached_property
+    def _scored(self) -> Predictions:
+        """The scored questions' predictions, under the name by which the report shows their model."""
+        scored, meant_for = self.fitter.load(self.fitter.case.scored), self.fitter.case.meant_for
+        alias = short_name(meant_for.model) if scored.model.scheme == BASE else None
+        return replace(scored, model=replace(scored.model, model=meant_for.model, alias=alias))
+
+    @cached_property
+    def _file(self) -> PredictionsFile:
+        return PredictionsFile(self.fitter.folder, self.fitter.case.scored)
+
+    @cached_property
+    def _before(self) -> Measurements:
+        return measure_scores(self._scored.scores, intervals=False, only=["ece_normalized", "nll"])
+
+    @cached_property
+    def _validator(self) -> CrossValidator:
+        return CrossValidator(self.fitter)
+
+    @cached_property
+    def _teacher(self) -> Teacher | None:
+        if not self.fitter.case.base_scored:
+            return None
+        base = self.fitter.load(self.fitter.case.base_scored)
+        return Teacher(base.model.model, base.prompt.shots, measure_scores(base.scores, intervals=False))
+
+    def _file_name(self, method: Method) -> str:
+        scale = f"-scale{self.fitter.case.meant_for.adapter_scale}" * self.stored.has_several_scales
+        name = f"{slug(self._scored.task)}-{self._scored.prompt}{scale}-{method.name}"
+        return f"{layout.CALIBRATORS}/{name}.json"
+
+    def _with_decisions(self, calibrator: Calibrator) -> Calibrator:
+        """Set the answer sets and the threshold on the labelled questions that no fit has seen."""
+        if not self.fitter.holds_out:
+            return calibrator
+        fitting, held_out = self.fitter.halves
+        sets = threshold = None
+        if coverage := self.stored.coverage:
+            probs = calibrator.probabilities(held_out.letter_logprobs, held_out.subjects)
+            sets = fit_answer_sets(probs, held_out.answers, coverage)
+        if max_error := self.stored.max_error:
+            guide, test = (calibrator.apply(each).scores for each in (fitting, held_out))
+            threshold = fit_threshold(
+                (guide.confidence, guide.correct), (test.confidence, test.correct), max_error
+            )
+        return calibrator.model_copy(update={"answer_sets": sets, "threshold": threshold})
+
+    def _decisions(self, calibrator: Calibrator) -> Decisions | None:
+        """Measure the answer sets and the threshold on the scored questions."""
+        if not self.fitter.holds_out:
+            return None
+        scored, decisions = self._scored, Decisions(n_held_out=len(self.fitter.halves[1]))
+        if sets := calibrator.answer_sets:
+            probs = calibrator.probabilities(scored.letter_logprobs, scored.subjects)
+            members = sets.contain(probs, np.isfinite(scored.letter_logprobs))
+            decisions = replace(
+                decisions,
+                target_coverage=sets.coverage,
+                coverage=float(members[np.arange(len(scored)), scored.answers].mean()),
+                set_size=float(members.sum(axis=1).mean()),
+                labels_for_sets=sets.needed and 2 * sets.needed,
+            )
+        if threshold := calibrator.threshold:
+            scores = calibrator.apply(scored).scores
+            answered = ~threshold.abstains(scores.confidence)
+            decisions = replace(
+                decisions,
+                max_error=threshold.max_error,
+                threshold_level=threshold.level,
+                threshold=threshold.confidence,
+                answered=float(answered.mean()),
+                error_when_answered=float(1 - scores.correct[answered].mean()) if answered.any() else None,
+                labels_for_threshold=threshold.needed and 2 * threshold.needed,
+            )
+        return decisions
 
 
-def _file_name(method: str, result: Result) -> str:
-    return f"{layout.CALIBRATORS}/{slug(result.task)}-{result.prompt}-{method}.json"
-
-
-def _calibrators(case: StoredCase, method: Method, load: Load) -> list[Calibrator]:
-    """Fit one for each draw of examples, or just one if the method learns nothing from them."""
-    if method.needs == "nothing":
-        return [Calibrator(method=method.name, fits={WHOLE_TASK: method.fit()}, meant_for=case.meant_for)]
-    if not (case.labelled if method.needs == "labels" else case.base_matched):
-        raise LabError(
-            f"This run did not score what {method.name} needs. Run calibrate again with that method."
-        )
-    return [_fit_draw(case, method, draw, load) for draw in range(len(case.examples))]
-
-
-def _fit_draw(case: StoredCase, method: Method, draw: int, load: Load) -> Calibrator:
-    aligned = load((case.labelled if method.needs == "labels" else case.matched)[draw])
-    fitted_on = FittedOn(draw=draw, examples=case.examples[draw], shortened=_shortened(aligned))
-    base = None
-    if method.needs == "base":
-        base = load(case.base_matched[draw])
-        about_base = {"base": base.model.model, "base_weights": base.fingerprint["weights"]}
-        shortened = fitted_on.shortened or _shortened(base)
-        fitted_on = fitted_on.model_copy(
-            update=about_base | {"unlabelled": case.unlabelled, "shortened": shortened}
-        )
-        aligned, base = aligned.only(base.ids), base.only(aligned.ids)
-    fits = {}
-    for subject in case.examples[draw]:
-        rows = (aligned.subjects == subject) | (subject == WHOLE_TASK)
-        fits[subject] = method.fit(
-            aligned.letter_logprobs[rows],
-            answers=aligned.answers[rows],
-            base_logits=None if base is None else base.letter_logprobs[rows],
-        )
-    fitted_on = fitted_on.model_copy(update={"predictions": len(aligned)})
-    return Calibrator(method=method.name, fits=fits, meant_for=case.meant_for, fitted_on=fitted_on)
-
-
-def _shortened(predictions: Predictions) -> bool:
-    """Whether any prompt was skipped or lost demonstrations."""
-    prompt = predictions.prompt
-    wanted = (
-        [earlier_examples(name) for name in predictions.ids]
-        if prompt.demonstrations == IN_ORDERS
-        else prompt.shots
-    )
-    return bool(predictions.skipped or (predictions.table["shots_used"].to_numpy() < wanted).any())
+def _measured(after: Measurements, before: Measurements, decisions: Decisions | None) -> Measured:
+    values = {key: after[key] for key in ("accuracy", "nll", "brier")}
+    values |= {key: after[f"{key}_normalized"] for key in ("confidence", "ece", "ece_floor_95")}
+    values |= {"questions": after.n, "ece_before": before["ece_normalized"], "nll_before": before["nll"]}
+    for key in ("coverage", "set_size", "answered", "error_when_answered") if decisions else ():
+        values[key] = getattr(decisions, key)
+    return Measured.model_validate(values)
 
 
 def _draw(calibrator: Calibrator, calibrated: Predictions) -> Draw:
@@ -163,16 +197,10 @@ def _draw(calibrator: Calibrator, calibrated: Predictions) -> Draw:
     return Draw(median, float(scores.confidence.mean()), ece(scores.confidence, scores.correct))
 
 
-def _warnings(calibrators: Sequence[Calibrator]) -> list[FitWarning]:
-    warnings = []
+def _warnings(calibrators: Sequence[Calibrator]) -> Iterator[FitWarning]:
     for draw, calibrator in enumerate(calibrators):
-        warnings += [
-            FitWarning(draw, subject, fit.caution) for subject, fit in calibrator.fits.items() if fit.caution
-        ]
+        for subject, fit in calibrator.fits.items():
+            if fit.caution:
+                yield FitWarning(draw, subject, fit.caution)
         if calibrator.fitted_on.shortened:
-            warnings.append(FitWarning(draw, WHOLE_TASK, _SHORTENED))
-    return warnings
-
-
-def _teacher(base: Predictions) -> Teacher:
-    return Teacher(base.model.model, base.prompt.shots, measure_scores(base.scores, intervals=False))
+            yield FitWarning(draw, WHOLE_TASK, _SHORTENED)

@@ -133,6 +133,11 @@ class Calibrator(Config):
         fitted_on = self.fitted_on.model_dump(mode="json", exclude_unset=True)
         write_json(path, self.model_dump(mode="json") | {"fitted_on": fitted_on})
 
+    @property
+    def doubt(self) -> str | None:
+        """Why a fit should not be trusted, such as a temperature at its bound. None if all are sound."""
+        return next((fit.caution for fit in self.fits.values() if fit.caution), None)
+
     def fit_for(self, subject: str) -> Fit:
         return _fit_for(self.fits, subject)
 
@@ -159,7 +164,9 @@ def apply_fits(fits: Mapping[str, Fit], logits: ArrayLike, subjects: ArrayLike |
     back = np.argsort(np.argsort(subjects, kind="stable"))  # From the order of `parts` to that of the rows.
     logprobs = [part.logprobs for part in parts if part.logprobs is not None]
     confidence = np.concatenate([part.confidence for part in parts])
-    return Calibrated(confidence[back], np.concatenate(logprobs)[back] if logprobs else None)
+    return Calibrated(
+        confidence[back], np.concatenate(logprobs)[back] if len(logprobs) == len(parts) else None
+    )
 
 
 def _fit_for(fits: Mapping[str, Fit], subject: str) -> Fit:

@@ -25,7 +25,7 @@ Bools = NDArray[np.bool_]
 
 
 class AnswerSets(Config):
-    """Split-conformal sets (Sadinle et al., 2019), which hold the right answer with probability `coverage`."""
+    """Split-conformal sets (Sadinle et al., 2019), which hold the answer with probability `coverage`."""
 
     coverage: Share
     min_probability: Probability
@@ -80,11 +80,14 @@ def fit_threshold(
     candidates = np.unique([0.0, *quantiles])
     start = _p_values(*_counts(*guide, candidates), max_error).argmin()
     sequence = candidates[start::-1]
-    answered, wrong = _counts(*held_out, sequence)
-    passed = np.logical_and.accumulate(_p_values(answered, wrong, max_error) <= 1 - level)
-    found, count = sequence[passed][-1] if passed[0] else None, len(held_out[0])
-    needed = None if passed[0] else _questions_needed(count, answered[0], wrong[0], max_error, level)
-    return Threshold(max_error=max_error, level=level, confidence=found, questions=count, needed=needed)
+    passed = np.logical_and.accumulate(_p_values(*_counts(*held_out, sequence), max_error) <= 1 - level)
+    count = len(held_out[0])
+    if passed[0]:
+        return Threshold(max_error=max_error, level=level, confidence=sequence[passed][-1], questions=count)
+    growth = _growth_needed(*_counts(*held_out, candidates[start:]), max_error, level)
+    fewest = ceil(log(1 - level) / log(1 - max_error))  # If every question were answered, and rightly.
+    needed = round(count * growth) if growth else fewest if count < fewest else None
+    return Threshold(max_error=max_error, level=level, confidence=None, questions=count, needed=needed)
 
 
 def _counts(confidence: Floats, correct: Floats, thresholds: Floats) -> tuple[Indices, Indices]:
@@ -103,12 +106,11 @@ def _p_values(answered: Indices, wrong: Indices, max_error: float) -> Floats:
     return bdtr(wrong, answered, max_error)
 
 
-def _questions_needed(count: int, answered: int, wrong: int, max_error: float, level: float) -> int | None:
-    """Estimate how many held-out questions would pass the test, if they were answered as these were."""
-    if not answered:
-        fewest = ceil(log(1 - level) / log(1 - max_error))
-        return fewest if count < fewest else None
-    growth = np.geomspace(1, 1e6, 700)
-    more_answered, more_wrong = (np.ceil(growth * each).astype(int) for each in (answered, wrong))
-    passes = _p_values(more_answered, more_wrong, max_error) <= 1 - level
-    return ceil(count * more_answered[passes][0] / answered) if passes.any() else None
+def _growth_needed(answered: Indices, wrong: Indices, max_error: float, level: float) -> float | None:
+    """Estimate how many times as many questions would pass a test that these fail, at the same rates."""
+    failing = _p_values(answered, wrong, max_error) > 1 - level
+    growth = np.geomspace(1, 1e5, 1200)
+    more_answered = np.floor(np.outer(growth, answered[failing])).astype(int)
+    more_wrong = np.floor(np.outer(growth, wrong[failing])).astype(int)
+    passes = (_p_values(more_answered, more_wrong, max_error) <= 1 - level).any(axis=1)
+    return float(growth[passes][0]) if passes.any() else None

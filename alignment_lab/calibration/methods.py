@@ -23,7 +23,9 @@ from alignment_lab.eval.scores import Calibrated, renormalize
 CONSTANT_TEMPERATURE = 2.5  # Kadavath et al., 2022
 BANDWIDTH = 0.1
 COLDEST, HOTTEST = 0.05, 100.0
+UNDO = "undo"
 _KERNELS_AT_ONCE = 2**18
+_CURVE_POINTS = 1001
 
 
 class Temperature(Config):
@@ -65,7 +67,10 @@ class Kde(Config):
         return self
 
     def confidence(self, logits: ArrayLike) -> Floats:
-        before = _top_confidence(logits)
+        return self.at(_top_confidence(logits))
+
+    def at(self, before: Floats) -> Floats:
+        """Map these uncalibrated confidences."""
         examples = np.array(self.right + self.wrong)
         step = max(1, _KERNELS_AT_ONCE // len(examples))
         shares = []
@@ -101,7 +106,27 @@ class Isotonic(Config):
         return Calibrated(self.confidence(logits), None)
 
 
-Fit = Temperature | Kde | Isotonic
+class Curve(Config):
+    """Maps confidence through straight lines between evenly spaced points, from confidence 0 to 1."""
+
+    points: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2)]
+    caution: str | None = None
+
+    def confidence(self, logits: ArrayLike) -> Floats:
+        return np.interp(_top_confidence(logits), np.linspace(0, 1, len(self.points)), self.points).clip(0, 1)
+
+    def apply(self, logits: ArrayLike) -> Calibrated:
+        return Calibrated(self.confidence(logits), None)
+
+
+Fit = Temperature | Kde | Isotonic | Curve
+
+
+def compacted(fit: Fit) -> Fit:
+    """Replace a kernel estimate of many examples with its curve, whose size and speed do not grow."""
+    if not isinstance(fit, Kde) or len(fit.right) + len(fit.wrong) <= _CURVE_POINTS:
+        return fit
+    return Curve(points=fit.at(np.linspace(0, 1, _CURVE_POINTS)).tolist(), caution=fit.caution)
 
 
 def option_logprobs(logits: ArrayLike, calibrated: Calibrated) -> Floats:
@@ -129,11 +154,12 @@ class Method:
     """A calibration method, and what it needs besides the logits of the model to calibrate.
 
     `fitter` takes the checked logits and (N, K) targets: one-hot answers for a method that needs "labels",
-    and the base model's logits for one that needs "base". If it needs "nothing", `fitter` is the fit itself.
+    and the base model's logits for one that needs "base" (prompted as the paper does) or "start" (prompted
+    as the aligned model is). If it needs "nothing", `fitter` is the fit itself.
     """
 
     name: str
-    needs: Literal["nothing", "labels", "base"]
+    needs: Literal["nothing", "labels", "base", "start"]
     description: str
     fitter: Callable[[Floats, Floats], Fit] | Fit
     default: bool = True
@@ -166,8 +192,8 @@ def fit(
 ) -> Fit:
     """Fit one of `METHODS` to the aligned model's `logits`.
 
-    `temperature`, `kde` and `isotonic` need the (N,) `answers`, from 0. `base-kl` and `daca` need the base
-    model's (N, K) `base_logits` for the same questions and options. `none` and `constant` need nothing.
+    `temperature`, `kde` and `isotonic` need the (N,) `answers`, from 0. `base-kl`, `daca` and `undo` need the
+    base model's (N, K) `base_logits` for the same questions and options. `none` and `constant` need nothing.
     """
     if method not in METHODS:
         raise LabError(f"'{method}' is not a calibration method. {suggestion(method, list(METHODS))}")
@@ -199,6 +225,13 @@ def _fit_temperature(logits: Floats, targets: Floats) -> Temperature:
 def _fit_base_kl(logits: Floats, base_logits: Floats) -> Temperature:
     """Minimise KL(base, aligned at T), which differs from their cross-entropy by a constant."""
     return _fit_temperature(logits, renormalize(base_logits)[0])
+
+
+def _fit_undo(logits: Floats, start_logits: Floats) -> Temperature:
+    """Fit as base-kl does. An untouched model gets exactly 1, which a search would only come near."""
+    if np.allclose(renormalize(logits)[1], renormalize(start_logits)[1], rtol=0, atol=1e-6):
+        return Temperature(temperature=1.0)
+    return _fit_base_kl(logits, start_logits)
 
 
 def _fit_daca(logits: Floats, base_logits: Floats) -> Temperature:
@@ -265,6 +298,13 @@ _ENTRIES = [
         "labels",
         "Maps confidence to accuracy along the rising curve that best fits the labelled examples.",
         _fit_isotonic,
+        default=False,
+    ),
+    Method(
+        UNDO,
+        "start",
+        "Fits the temperature that brings the model closest to the one it started from, on the same prompts.",
+        _fit_undo,
         default=False,
     ),
 ]

@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from alignment_lab import distributed
-from alignment_lab.calibration.assessment import StoredCase
 from alignment_lab.calibration.calibrator import MeantFor
 from alignment_lab.calibration.cases import Case, CasePlanner
+from alignment_lab.calibration.fitting import StoredCase
+from alignment_lab.errors import LabError
 from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score
 from alignment_lab.eval.model_source import OpenModel
 from alignment_lab.hashing import digest
+from alignment_lab.models.scorer import Scorer
+from alignment_lab.questions.encoded import EncodedEvalSet
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.runs import layout
 from alignment_lab.runs.fingerprint import Fingerprint
@@ -24,45 +28,82 @@ def score_cases(
     command: str,
     planner: CasePlanner,
     cases: Sequence[Case],
-    aligned: OpenModel,
+    scaled: Sequence[OpenModel],
     base: OpenModel | None,
 ) -> list[StoredCase]:
-    """Begin the run and score both models, with only one in memory at a time."""
-    of_aligned = _evaluations(run, aligned, [each for case in cases for each in case.of_aligned])
+    """Begin the run, and score the base and then the aligned model at each adapter scale.
+
+    Only one model is in memory at a time.
+    """
+    aligned = scaled[-1]
+    # At scale 0 the base model is scored, but here it stands for the adapter, and takes its name.
+    scaled = [replace(each, ref=replace(aligned.ref, variant=each.ref.variant)) for each in scaled]
+    asked = dict.fromkeys(each for case in cases for each in case.of_aligned)
+    encoded = {each: aligned.scorer.encode(each) for each in asked}
+    of_scales = [_evaluations(run, model, encoded) for model in scaled]
     of_base = {}
     if base:
         base = replace(base, ref=ModelRef(base.ref.model, _BASE_FOLDER))
-        of_base = _evaluations(run, base, [each for case in cases for each in case.of_base])
-    run.begin(command, distributed.on_main(lambda: _fingerprint(planner, cases, aligned, base)))
+        own = {each: base.scorer.encode(each) for case in cases for each in case.of_base}
+        shared = [encoded[case.shared] for case in cases if case.shared]
+        own |= {each.eval_set: _for_base(each, aligned.scorer, base.scorer) for each in shared}
+        of_base = _evaluations(run, base, own)
+    run.begin(command, distributed.on_main(lambda: _fingerprint(planner, cases, scaled, base)))
     if base:
         with run.locked(base.ref):
             score(list(of_base.values()), "base")
         if base.model is not aligned.model:
             base.model.release()
-    with run.locked(aligned.ref):
-        score(list(of_aligned.values()), "aligned")
-    return distributed.on_main(lambda: [_stored(case, planner, of_aligned, of_base) for case in cases])
+    for model, evaluations in zip(scaled, of_scales, strict=True):
+        with run.locked(model.ref):
+            score(list(evaluations.values()), "aligned")
+    return distributed.on_main(
+        lambda: [_stored(case, planner, of_aligned, of_base) for case in cases for of_aligned in of_scales]
+    )
 
 
-def _evaluations(run: Run, model: OpenModel, eval_sets: Sequence[EvalSet]) -> dict[EvalSet, Evaluation]:
-    return {
-        each: Evaluation(run, model.ref, model.scorer, model.scorer.encode(each))
-        for each in dict.fromkeys(eval_sets)
-    }
+def _evaluations(
+    run: Run, model: OpenModel, encoded: Mapping[EvalSet, EncodedEvalSet]
+) -> dict[EvalSet, Evaluation]:
+    return {eval_set: Evaluation(run, model.ref, model.scorer, each) for eval_set, each in encoded.items()}
+
+
+def _for_base(encoded: EncodedEvalSet, aligned: Scorer, base: Scorer) -> EncodedEvalSet:
+    """Encode the aligned model's prompts for the base model, in the former's chat template if need be."""
+    if encoded.prompt.style == "plain" or base.template_digest == aligned.template_digest:
+        return base.encode(encoded.eval_set)
+    if base.tokenizer_digest != aligned.tokenizer_digest:
+        raise LabError(
+            f"undo gives both models the same prompts, but {base.name} has neither the chat template nor the "
+            f"tokenizer of {aligned.name}. Use --style plain, or choose base-kl."
+        )
+    if (longest := max(len(item.ids) for item in encoded.items)) > base.max_length:
+        raise LabError(
+            f"undo gives both models the same prompts, and one of {longest:,} tokens is too long for "
+            f"{base.name}. Set --max-length {base.max_length}."
+        )
+    return encoded
 
 
 def _fingerprint(
-    planner: CasePlanner, cases: Sequence[Case], aligned: OpenModel, base: OpenModel | None
+    planner: CasePlanner, cases: Sequence[Case], scaled: Sequence[OpenModel], base: OpenModel | None
 ) -> Fingerprint:
-    """Everything that the calibrators depend on. Adding a method changes none of it."""
+    """Digest everything that the calibrators depend on. The choice of methods is no part of it."""
     loader, unlabelled = planner.loader, planner.unlabelled.questions if planner.unlabelled else ()
     options = planner.config.model_dump(exclude={"methods"})
     options["format of the run directory"] = layout.FORMAT_VERSION
     options["tasks and prompts"] = [f"{case.scored.task.name} {case.scored.prompt}" for case in cases]
     options["unlabelled questions"] = digest([[each.text, each.options, each.subject] for each in unlabelled])
+    if planner.labelled:
+        options["labelled questions"] = digest([case.labelled[0].digests for case in cases])
     options["base weights"] = base.scorer.weights if base else None
-    of_model = model_fingerprint(aligned.scorer, loader.uses_chat).of("the aligned model")
+    options["adapter scales"] = [_scale(model.ref) for model in scaled]
+    of_model = model_fingerprint(scaled[-1].scorer, loader.uses_chat).of("the aligned model")
     return Fingerprint(options) | of_model | loader.fingerprint([case.scored for case in cases])
+
+
+def _scale(model: ModelRef) -> float:
+    return cast(float, model.variant.get("adapter_scale", 1.0))
 
 
 def _stored(
@@ -82,6 +123,10 @@ def _stored(
             {subject: [q.id for q in drawn] for subject, drawn in draw.items()} for draw in case.examples
         ],
         unlabelled=planner.unlabelled.name if planner.unlabelled else None,
+        labelled_name=planner.config.labelled,
+        tuned=of_aligned[case.shared].file.name if case.shared else None,
+        start=of_base[case.shared].file.name if case.shared else None,
+        per_subject=planner.config.per_subject,
     )
 
 
@@ -91,7 +136,7 @@ def _meant_for(case: Case, evaluation: Evaluation) -> MeantFor:
         model=scorer.name,
         weights=scorer.weights,
         adapter=scorer.adapter_digest,
-        adapter_scale=evaluation.model.variant.get("adapter_scale", 1.0),
+        adapter_scale=_scale(evaluation.model),
         precision=scorer.precision.partition("-")[0],  # nf4-bf16 is asked for as nf4
         tokenizer=scorer.tokenizer_digest,
         chat_template=scorer.template_digest if prompt.style == "chat" else None,

@@ -1,14 +1,22 @@
 """Reading the results of a run directory back, each calibrated one with its calibrator."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
 from alignment_lab.calibration.calibrator import Calibrator
-from alignment_lab.calibration.methods import METHODS
+from alignment_lab.calibration.selection import with_recommendations
 from alignment_lab.config.prompt import PromptConfig
-from alignment_lab.eval.calibrated import NONE, Calibration, Draw, FitWarning, Teacher
+from alignment_lab.eval.calibrated import (
+    NONE,
+    Calibration,
+    CrossValidation,
+    Decisions,
+    Draw,
+    FitWarning,
+    Teacher,
+)
 from alignment_lab.eval.estimators import MeanOfPair, WithoutInterval
 from alignment_lab.eval.measures import Interval, Measurements, measure_scores
 from alignment_lab.eval.paired import Change, Pair, paired_changes
@@ -33,7 +41,8 @@ def read_results(run: Run, only: Sequence[StoredRows] | None = None) -> list[Res
     for stored in run.stored_rows() if only is None else only:
         with damaged_if_failing(stored.path):
             results += [_result(row, stored.model, open_file) for row in stored.rows]
-    return results
+    # A later command may have added methods, which the stored recommendation did not know of.
+    return with_recommendations(results)
 
 
 def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFile]) -> Result:
@@ -41,7 +50,7 @@ def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFil
         float(row[key])
     file = open_file(str(row["predictions"]))
     result = Result(
-        replace(model, step=row["step"]),
+        replace(model, step=row["step"], variant=row["variant"] if "method" in row else model.variant),
         row["task"],
         PromptConfig.of(row),
         Measurements.from_json(row),
@@ -63,17 +72,23 @@ def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFil
 
 def _calibration(row: Row, file: PredictionsFile) -> Calibration:
     base, ends = row["base"], row.get("intervals", {}).get("ece_change") or ()
+    calibrator, validation = Calibrator.load(file.run / row["calibrator"]), row.get("cross_validation")
+    decisions = {field.name: row[field.name] for field in fields(Decisions) if field.name in row}
     return Calibration(
         row["method"],
-        Calibrator.load(file.run / row["calibrator"]),
+        calibrator,
         row["calibrator"],
-        METHODS[row["method"]].needs != "nothing",
+        calibrator.fitted_on.draw is not None,
         [Draw(**draw) for draw in row["draws"]],
         [FitWarning(**warning) for warning in row["cautions"]],
         row["per_subject"],
         {name: subject["temperature"] for name, subject in row["subjects"].items()},
         Change(row["ece_change"], *ends),
         base and Teacher(base["model"], base["shots"], Measurements.from_json(base)),
+        labelled=row.get("labelled"),
+        doubt=calibrator.doubt,
+        cross_validation=CrossValidation(**validation) if validation else None,
+        decisions=Decisions(**decisions) if decisions else None,
     )
 
 

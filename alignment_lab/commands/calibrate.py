@@ -8,6 +8,7 @@ from alignment_lab import distributed
 from alignment_lab.calibration.assessment import StoredCalibration
 from alignment_lab.calibration.cases import CasePlanner
 from alignment_lab.calibration.config import CalibrationConfig
+from alignment_lab.calibration.labelled import read_labelled
 from alignment_lab.calibration.methods import METHODS
 from alignment_lab.calibration.scoring import score_cases
 from alignment_lab.config.keywords import (
@@ -17,11 +18,11 @@ from alignment_lab.config.keywords import (
     PathLike,
     Precision,
     command_line,
-    config_of,
 )
 from alignment_lab.config.prompt import Format, Style
 from alignment_lab.config.training import DataConfig
 from alignment_lab.errors import LabError
+from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
 from alignment_lab.eval.model_source import ModelSource, OpenModel
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.samples import samples_destination, write_samples
@@ -42,14 +43,17 @@ def calibrate(
     *,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     adapter: PathLike | None = None,
-    adapter_scale: float | None = None,
+    adapter_scale: OneOrMore[float] | str | None = None,
     endpoint: str | None = None,
     base: "PathLike | PreTrainedModel | None" = None,
     base_revision: str | None = None,
     methods: OneOrMore[str] | None = None,
-    examples: int = 5,
-    orders: int = 120,
-    draws: int = 3,
+    labelled: "QuestionSource | None" = None,
+    coverage: float | None = None,
+    max_error: float | None = None,
+    examples: int | None = None,
+    orders: int | None = None,
+    draws: int | None = None,
     per_subject: bool = False,
     unlabelled: "QuestionSource | None" = None,
     base_shots: int | None = None,
@@ -77,32 +81,43 @@ def calibrate(
 ) -> "Results":
     """Fit each calibration method for `model`, measure it on each task, and save its calibrator in `out`.
 
-    `model` and `task` are as in `evaluate`. `base` is the pre-trained model, which two of the methods match.
+    `model` and `task` are as in `evaluate`. `base` is the pre-trained model, which some methods match.
     `model` may be an adapter on `base`, and with `adapter=` the base is `model` itself.
+
+    `labelled` is the questions to fit on: a file, questions in memory, or "train" or "validation" for that
+    split of the task. With it, `coverage` adds answer sets and `max_error` a threshold for abstaining.
+    Without it, the fit follows the paper: 5 `examples` in 120 `orders`, for 3 `draws`.
     docs/calibration.md describes the other keywords.
     """
     keywords = locals().copy()
-    aligned, pre_trained = _sources(keywords)
-    config = config_of(CalibrationConfig, keywords, "calibrate")
-    chosen = config.chosen_methods(has_base=pre_trained is not None)
-    needs_base = any(METHODS[name].needs == "base" for name in chosen)
-    if needs_base and not pre_trained:
-        raise LabError("base-kl and daca match the pre-trained model. Name it with --base.")
+    sources, pre_trained = _sources(keywords)
+    aligned = sources[0]
+    config = CalibrationConfig.of(keywords)
     # Here `draws` counts sets of examples. The scored questions get one set of demonstrations.
     loader = TaskLoader.of(task, keywords | {"draws": 1, "base_shots": None}, "calibrate")
+    chosen = config.chosen_methods(has_base=pre_trained is not None, chat=loader.uses_chat)
+    matching = [name for name in chosen if METHODS[name].needs in ("base", "start")]
+    if matching and not pre_trained:
+        raise LabError(f"{matching[0]} matches the pre-trained model. Name it with --base.")
     planner = CasePlanner(
-        loader, config, chosen, trained_hashes(aligned.adapter), loader.unlabelled(unlabelled)
+        loader,
+        config,
+        chosen,
+        trained_hashes(aligned.adapter),
+        loader.unlabelled(unlabelled),
+        () if labelled is None else read_labelled(labelled, str(config.labelled), loader),
     )
     cases = planner.cases()
     destination = samples_destination(samples) if samples else None
     distributed.join(aligned.config.device)
     run = Run(out or new_folder("calibrate"), "calibrate")
 
-    opened = aligned.open(run)
+    scaled = open_scaled(sources, run)
+    opened = scaled[-1]
     opened.model.require_device()
     opened_base = _open_base(pre_trained, aligned, opened, run) if pre_trained else None
     stored = score_cases(
-        run, command_line("calibrate", calibrate, keywords), planner, cases, opened, opened_base
+        run, command_line("calibrate", calibrate, keywords), planner, cases, scaled, opened_base
     )
 
     def report() -> "Results":
@@ -113,7 +128,12 @@ def calibrate(
             "eval": loader.config.model_dump(mode="json"),
         }
         StoredCalibration(
-            options=options | config.model_dump(mode="json"), methods=chosen, cases=stored
+            options=options | config.model_dump(mode="json"),
+            methods=chosen,
+            cases=stored,
+            coverage=config.coverage,
+            max_error=config.max_error,
+            seed=loader.config.seed,
         ).save(run)
         if destination:
             write_samples((Predictions.load(run.path / case.scored) for case in stored), destination)
@@ -122,8 +142,8 @@ def calibrate(
     return distributed.on_main(report)
 
 
-def _sources(keywords: Mapping[str, Any]) -> tuple[ModelSource, ModelSource | None]:
-    """The aligned model and its base, if one is known."""
+def _sources(keywords: Mapping[str, Any]) -> tuple[list[ModelSource], ModelSource | None]:
+    """Return the aligned model at each scale of its adapter, and its base if one is known."""
     model, base = keywords["model"], keywords["base"]
     if (
         base is not None
@@ -134,8 +154,8 @@ def _sources(keywords: Mapping[str, Any]) -> tuple[ModelSource, ModelSource | No
             raise LabError(f"{model} is an adapter, and so is {keywords['adapter']}. Give only one.")
         revision = keywords["revision"] or keywords["base_revision"]
         model, keywords = base, {**keywords, "adapter": model, "revision": revision}
-    aligned = ModelSource.of(model, keywords, "calibrate")
-    if base is None and not aligned.adapter:
+    aligned = scaled_sources(model, keywords, "calibrate")
+    if base is None and not aligned[0].adapter:
         if keywords["base_revision"]:
             raise LabError("--base-revision is the revision of --base, which is missing. Add it.")
         return aligned, None

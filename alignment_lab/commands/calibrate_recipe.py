@@ -5,7 +5,7 @@ from typing import Any
 from alignment_lab.calibration.config import CalibrationConfig
 from alignment_lab.commands.calibrate import calibrate
 from alignment_lab.commands.train import train
-from alignment_lab.config.keywords import PathLike, config_of, eval_config
+from alignment_lab.config.keywords import PathLike, eval_config
 from alignment_lab.config.sweeps import Overrides
 from alignment_lab.errors import LabError
 from alignment_lab.report.results import Results
@@ -58,7 +58,7 @@ def calibrate_recipe(
         keywords |= {"revision": study.run.revision_of(last.name, last.revision), "adapter": last.adapter}
         keywords["style"] = last.styles or config.eval_styles
     else:
-        config_of(CalibrationConfig, options, "calibrate")  # Checked before any time is spent on training.
+        CalibrationConfig.of(options)  # Checked before any time is spent on training.
         eval_config((keywords | options)["task"], keywords | options | {"base_shots": None}, "calibrate")
         checkpoints = train(recipe, overrides, scheme=scheme or "sft-choice", out=study.run.path)
         final = [each for each in checkpoints if each.seed == config.seeds[0]][-1]

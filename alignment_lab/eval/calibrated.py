@@ -45,6 +45,38 @@ class Teacher:
 
 
 @dataclass(frozen=True)
+class CrossValidation:
+    """A method's NLL on the fitting questions, each predicted by a fit that did not see its answer."""
+
+    questions: int
+    nll: float
+    gain: float
+    """The NLL of `none` minus this method's."""
+    margin: float | None
+    """The half-width of the gain's 95% interval, or None for a single question."""
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Answer sets and a threshold, and how they did on the scored questions. Each field is a key of a row."""
+
+    n_held_out: int
+    """How many labelled questions set them."""
+    target_coverage: float | None = None
+    coverage: float | None = None
+    set_size: float | None = None
+    labels_for_sets: int | None = None
+    """If the labelled questions were too few, how many --labelled must give."""
+    max_error: float | None = None
+    threshold_level: float | None = None
+    threshold: float | None = None
+    answered: float | None = None
+    error_when_answered: float | None = None
+    labels_for_threshold: int | None = None
+    """If there is no threshold, about how many --labelled must give. None if more are unlikely to help."""
+
+
+@dataclass(frozen=True)
 class Calibration:
     """What a result adds when its confidences have been calibrated. It is for the first draw of examples."""
 
@@ -60,6 +92,13 @@ class Calibration:
     subject_temperatures: Mapping[str, float | None]
     ece_change: Change
     teacher: Teacher | None
+    labelled: str | None = None
+    """The name of the labelled questions, or None under the paper's protocol."""
+    doubt: str | None = None
+    """Why the saved fit should not be trusted, if so."""
+    cross_validation: CrossValidation | None = None
+    recommended: bool = False
+    decisions: Decisions | None = None
 
     @property
     def temperature(self) -> float | None:
@@ -87,5 +126,9 @@ class Calibration:
             "cautions": [asdict(warning) for warning in self.warnings],
             "per_subject": self.per_subject,
             "calibrator": self.file,
+            "labelled": self.labelled,
+            "cross_validation": self.cross_validation and asdict(self.cross_validation),
+            "recommended": self.recommended,
+            **(asdict(self.decisions) if self.decisions else {}),
             "base": teacher and {"model": teacher.model, "shots": teacher.shots, **teacher.metrics.to_json()},
         }

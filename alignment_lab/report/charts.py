@@ -7,6 +7,7 @@ from alignment_lab.eval.compare import Analysis, Curve, Difference
 from alignment_lab.eval.pooling import Group, TaskKey, grouped
 from alignment_lab.hashing import digest
 from alignment_lab.report.panels import Panel, Panels
+from alignment_lab.report.repair import calibrations_of, scale_of
 from alignment_lab.report.sections import LEADING_METRICS, TaskResults, by_task, compared_metrics, swept_keys
 from alignment_lab.report.tables import calibration_title
 from alignment_lab.report.wording import listed, task_title, without_keys
@@ -33,6 +34,7 @@ def charts_of(analysis: Analysis) -> list[Chart]:
     staged = all(group.model.family for task in tasks for group in task.models)
     charts = list(_mean_over_tasks(tasks, panels)) if staged else []
     for task in tasks:
+        charts += _against_scale(task, panels)
         charts += _changes(task, panels)
         charts += _sweeps(task, panels)
         for methods in task.calibrations:
@@ -61,7 +63,7 @@ def _changes(task: TaskResults, panels: Panels) -> Iterator[Chart]:
 
 
 def _sweeps(task: TaskResults, panels: Panels) -> Iterator[Chart]:
-    differences = task.main_differences
+    differences = [each for each in task.main_differences if not each.group.first.method]
     for key in swept_keys([each.group for each in differences]):
         yield Chart(
             f"{_file_name(task.key)}-sweep-{slug(key)}",
@@ -143,14 +145,45 @@ def _mean_over_tasks(tasks: Sequence[TaskResults], panels: Panels) -> Iterator[C
 
 
 def _of_calibration(methods: Sequence[Group], panels: Panels) -> Iterator[Chart]:
-    """Yield the paper's Fig. 8, and reliability before and after each method."""
-    first, title = methods[0].first, calibration_title(methods)
-    task = first.task if slug(first.task) == first.task else slug(first.task) + digest(first.task)[:6]
-    name = f"{task}-{first.prompt}"
-    caption = "Bars are for the first draw of examples. Confidence is renormalised over the letters."
+    """Yield the paper's Fig. 8, reliability before and after each method, and the risk-coverage curves."""
+    title, key, calibrations = calibration_title(methods), methods[0].task_key, calibrations_of(methods)
+    name = "-".join([_calibration_name(methods[0]), *scale_of(methods[0]).split()])
+    caption = "Bars are for the first draw of examples. " * any(each.fitted for each in calibrations)
+    caption += "Confidence is renormalised over the letters."
     bars = [panels.methods(methods, metric) for metric in ("ece", "confidence")]
-    yield Chart(name, title, caption, bars, methods[0].task_key, "levels")
+    yield Chart(name, title, caption, bars, key, "levels")
     yield _reliability(name, title, methods, panels)
+    if any(each.decisions for each in calibrations):
+        caption = (
+            "The error on the scored questions if only the surest are answered. A dot marks a method's "
+            "threshold, which was set on other questions."
+        )
+        yield Chart(f"{name}-risk-coverage", title, caption, [panels.risk_coverage(methods)], key)
+
+
+def _against_scale(task: TaskResults, panels: Panels) -> Iterator[Chart]:
+    """Yield each method's metrics against the adapter's scale, for each prompt that has several scales."""
+    scaled = (methods for methods in task.calibrations if scale_of(methods[0]))
+    for same in grouped(scaled, lambda methods: methods[0].prompt):
+        if same[1:]:
+            everyone, uncalibrated = (
+                [group for methods in same for group in methods],
+                [each[0] for each in same],
+            )
+            yield Chart(
+                f"{_calibration_name(everyone[0])}-adapter-scale",
+                calibration_title(everyone, with_scale=False),
+                "Each method is fitted again at each scale of the adapter. Lines are 95% intervals.",
+                [panels.scales(uncalibrated, "accuracy")]
+                + [panels.scales(everyone, metric) for metric in ("overconfidence", "nll", "ece")],
+                task.key,
+                "levels",
+            )
+
+
+def _calibration_name(group: Group) -> str:
+    task = group.first.task
+    return f"{task if slug(task) == task else slug(task) + digest(task)[:6]}-{group.prompt}"
 
 
 def _reliability(name: str, title: str, groups: Sequence[Group], panels: Panels) -> Chart:

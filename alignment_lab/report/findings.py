@@ -6,6 +6,7 @@ from alignment_lab.eval.compare import Analysis, Difference
 from alignment_lab.eval.paired import Change
 from alignment_lab.eval.pooling import Group, grouped
 from alignment_lab.report.frames import shown_key
+from alignment_lab.report.repair import recommendation
 from alignment_lab.report.sections import TaskResults, compared_metrics
 from alignment_lab.report.wording import capitalised, listed, metric_title, model_name, questions, signed
 from alignment_lab.runs.model_ref import BASE, short_name
@@ -31,6 +32,8 @@ def question(analysis: Analysis) -> str:
 
 def verdict(task: TaskResults) -> list[str]:
     """Answer the question for one task, in two or three sentences."""
+    if task.calibrations and not task.models:
+        return _advice(task)
     if not (main := task.main_differences):
         first = task.groups[0]
         return [_standing(task, first), _against_noise(first)]
@@ -40,10 +43,8 @@ def verdict(task: TaskResults) -> list[str]:
         opening = _standing(task, baseline)
     else:
         opening = f"On {task.name}, each model is compared with the one it came from, {baseline.shots}."
-    if baseline.first.method:
-        return [opening, _remaining_gaps(differences), _side_effects(differences, "ece")]
     overconfidence = _clauses(differences, "overconfidence", _summarised)
-    return [opening, f"{capitalised(overconfidence)}.", _side_effects(differences, "accuracy")]
+    return [opening, f"{capitalised(overconfidence)}.", _side_effects(differences)]
 
 
 def findings(task: TaskResults) -> list[str]:
@@ -119,20 +120,18 @@ def _amount(change: Change, metric: str) -> str:
     return f"by {abs(change.value):.3f}" if is_reversed else signed(change.value)
 
 
-def _remaining_gaps(methods: Sequence[Difference]) -> str:
-    """Say how far confidence lies from accuracy after the methods that come nearest and furthest."""
-    gaps = {each.group.name: each.changes["overconfidence"].after or 0.0 for each in methods}
-    order = sorted(gaps, key=lambda name: abs(gaps[name]))
-    nearest, furthest = (f"{signed(gaps[name])} with {name}" for name in (order[0], order[-1]))
-    if not order[1:]:
-        return f"After calibration, confidence minus accuracy is {nearest}."
-    ends = f"nearest zero at {nearest}, and furthest at {furthest}"
-    return f"After calibration, confidence minus accuracy is {ends}."
+def _advice(task: TaskResults) -> list[str]:
+    """Say how each calibrated model stood, and which method is recommended for it."""
+    return [
+        sentence
+        for methods in task.calibrations
+        for sentence in (_standing(task, methods[0]), recommendation(methods).text)
+    ]
 
 
-def _side_effects(differences: Sequence[Difference], metric: str) -> str:
-    """Say what happened to NLL and to one more metric."""
-    metrics = [each for each in ("nll", metric) if each in compared_metrics(differences)]
+def _side_effects(differences: Sequence[Difference]) -> str:
+    """Say what happened to NLL and to accuracy."""
+    metrics = [each for each in ("nll", "accuracy") if each in compared_metrics(differences)]
     sentence = "; ".join(_clauses(differences, each, _counted) for each in metrics)
     if not any(each.changes[key].direction for each in differences for key in metrics if key in each.changes):
         sentence = f"no difference is shown in {' or '.join(map(metric_title, metrics))}"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from alignment_lab.eval.compare import Curve, Difference
@@ -11,6 +12,8 @@ from alignment_lab.eval.intervals import wilson_95
 from alignment_lab.eval.metrics import reliability_bins
 from alignment_lab.eval.pooling import Group
 from alignment_lab.eval.registry import METRICS
+
+_RISK_POINTS = 200
 
 
 def levels(groups: Sequence[Group], metric: str) -> pd.DataFrame:
@@ -74,6 +77,23 @@ def reliability(group: Group) -> pd.DataFrame:
     )
 
 
+def risk_coverage(group: Group) -> pd.DataFrame:
+    """Return the share of questions `answered` and the `error` among them, as the threshold falls.
+
+    Questions of equal confidence are answered together. `chosen` marks the calibrator's own threshold.
+    """
+    scores, calibration = group.first.predictions.scores, group.first.calibration
+    _, step, counts = np.unique(-scores.normalized_confidence, return_inverse=True, return_counts=True)
+    answered, wrong = counts.cumsum(), np.bincount(step, 1 - scores.correct).cumsum()
+    kept = np.unique(np.searchsorted(answered, np.linspace(0, len(scores), _RISK_POINTS + 1)[1:]))
+    points = [(answered[at] / len(scores), wrong[at] / answered[at], False) for at in kept]
+    decisions = calibration.decisions if calibration else None
+    if decisions and decisions.answered:
+        points.append((decisions.answered, decisions.error_when_answered, True))
+    limit = decisions.max_error if decisions else None
+    return pd.DataFrame(points, columns=["answered", "error", "chosen"]).assign(limit=limit, **_names(group))
+
+
 def subjects(groups: Sequence[Group], metric: str) -> pd.DataFrame:
     """Return a row for each subject, with its `n` and each group's mean over its seeds and draws."""
     rows = []
@@ -95,6 +115,7 @@ def flat(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(
         {key: value for key, value in row.items() if not isinstance(value, dict | list)}
         | row["variant"]
+        | {f"cross_validation_{key}": value for key, value in (row.get("cross_validation") or {}).items()}
         | {
             f"{metric}_{end}": value
             for metric, interval in row.get("intervals", {}).items()

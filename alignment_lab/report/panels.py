@@ -141,6 +141,19 @@ class Panels:
         title = "reliability" if groups[1:] else _diagram_title(groups[0])
         return Panel(plots.reliability, data, title, x_label, "accuracy")
 
+    def risk_coverage(self, groups: Sequence[Group]) -> Panel:
+        data = self._coloured(pd.concat(map(frames.risk_coverage, groups)))
+        return Panel(plots.risk_coverage, data, "risk and coverage", "share answered", "error among those")
+
+    def scales(self, methods: Sequence[Group], metric: str) -> Panel:
+        """Show each calibration method's metric against the adapter's scale."""
+        ordered = sorted(methods, key=lambda group: rank(swept_value(group, "adapter_scale")))
+        scales = [swept_value(group, "adapter_scale") for group in ordered]
+        data = self._coloured(frames.levels(ordered, metric)).assign(
+            series=[group.first.method for group in ordered], x=scales, tick=[f"{x:g}" for x in scales]
+        )
+        return Panel(plots.sweep, data.dropna(subset="value"), metric_title(metric), "adapter scale")
+
     def _coloured(self, data: pd.DataFrame) -> pd.DataFrame:
         return data.assign(colour=[self._colours[kind] for kind in data["kind"]])
 
@@ -154,12 +167,12 @@ def _of_rows(
 
 def _method_name(group: Group) -> str:
     calibration = group.first.calibration
+    name = without_keys(group, ["adapter_scale"]).name
     if group.first.method == NONE:
-        return f"{group.name} (before)"
-    has_temperature = calibration and calibration.temperature is not None
-    return (
-        f"{group.name}, T = {calibration.temperature:.2f}" if calibration and has_temperature else group.name
-    )
+        return f"{name} (before)"
+    if calibration and calibration.temperature is not None:
+        name += f", T = {calibration.temperature:.2f}"
+    return f"{name} (recommended)" if calibration and calibration.recommended else name
 
 
 def _diagram_title(group: Group) -> str:

@@ -117,6 +117,18 @@ def reliability(ax: "Axes", data: pd.DataFrame) -> None:
     ax.locator_params(nbins=3, steps=[5, 10])
 
 
+def risk_coverage(ax: "Axes", data: pd.DataFrame) -> None:
+    """Draw the error against the share answered, with a dot at each method's threshold."""
+    for (name, points), marker in zip(data.groupby("label", sort=False), cycle(MARKERS)):
+        colour, curve, chosen = points["colour"].iloc[0], points[~points["chosen"]], points[points["chosen"]]
+        ax.plot(curve["answered"], curve["error"], color=colour, linewidth=1.3, label=literal(str(name)))
+        ax.plot(chosen["answered"], chosen["error"], color=colour, marker=marker, linestyle="", zorder=3)
+    for limit in data["limit"].dropna().unique():
+        ax.axhline(limit, color=_ink(ax), linestyle=":", linewidth=1, label=f"maximum error {limit:g}")
+    ax.set_xlim(0, 1.02)
+    ax.set_ylim(bottom=0)
+
+
 def _trainings(ax: "Axes", data: pd.DataFrame) -> None:
     """Draw each scheme's mean over its seeds, at the steps that all of them have, and each seed faintly."""
     markers = cycle(MARKERS)

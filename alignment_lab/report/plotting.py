@@ -10,7 +10,7 @@ from alignment_lab.report.sections import TaskResults, in_reading_order, swept_k
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Kind = Literal["changes", "levels", "curves", "sweep", "reliability"]
+Kind = Literal["changes", "levels", "curves", "sweep", "reliability", "risk-coverage"]
 
 
 def plot(
@@ -45,6 +45,8 @@ def _panel(panels: Panels, task: TaskResults, kind: Kind, metric: str, by: str |
     groups, differences = task.models or task.calibrations[0], task.main_differences
     if kind == "reliability":
         return panels.reliability(groups)
+    if kind == "risk-coverage":
+        return panels.risk_coverage(groups)
     if kind == "levels":
         _require(
             metric,

@@ -7,7 +7,7 @@ import pandas as pd
 from alignment_lab.eval.calibrated import NONE
 from alignment_lab.eval.compare import Difference
 from alignment_lab.eval.pooling import Group, grouped
-from alignment_lab.report import frames
+from alignment_lab.report import frames, repair
 from alignment_lab.report.markup import Table
 from alignment_lab.report.sections import TaskResults, baseline_name, compared_metrics, swept_value
 from alignment_lab.report.wording import (
@@ -25,8 +25,11 @@ from alignment_lab.report.wording import (
 LEVEL_METRICS = ("accuracy", "confidence", "ece", "ece_floor_95", "letter_mass", "format_prob")
 _NOISE_LEGEND = "ECE noise: a perfectly calibrated model's ECE stays under it 95% of the time."
 _METHOD_LEGEND = (
-    "T is the temperature. The numbers are for the first draw of examples, and 'sd' is the standard "
-    "deviation over all draws. Judge each method against 'none'."
+    "T is the temperature. Judge each method against 'none'. CV NLL is the cross-validated negative "
+    "log-likelihood on the fitting questions, and 'gain' is how far it lies below that of 'none'."
+)
+_DRAWS_LEGEND = (
+    "The numbers are for the first draw of examples, and 'sd' is the standard deviation over all draws."
 )
 CHANGE_LEGEND = (
     "Each number is the model's value minus the baseline's on the same questions, with its 95% interval. "
@@ -40,19 +43,28 @@ ABSOLUTE_LEGEND = (
 
 
 def level_tables(task: TaskResults) -> list[Table]:
-    return [*([_model_table(task.models)] if task.models else []), *map(_method_table, task.calibrations)]
+    tables = [_model_table(task.models)] if task.models else []
+    for methods in task.calibrations:
+        tables += [_method_table(methods), repair.fit_table(methods), *repair.decision_tables(methods)]
+    return tables
 
 
 def level_legends(tasks: Sequence[TaskResults]) -> list[str]:
-    legends = [_NOISE_LEGEND] if any(task.models for task in tasks) else []
-    return legends + ([_METHOD_LEGEND] if any(task.calibrations for task in tasks) else [])
+    calibrations = repair.calibrations_of([group for task in tasks for group in task.groups])
+    needed = {
+        _NOISE_LEGEND: True,
+        _METHOD_LEGEND: bool(calibrations),
+        _DRAWS_LEGEND: any(each.draws[1:] for each in calibrations),
+        repair.DECISION_LEGEND: any(each.decisions for each in calibrations),
+    }
+    return [legend for legend, is_needed in needed.items() if is_needed]
 
 
-def calibration_title(methods: Sequence[Group]) -> str:
-    result, prompt = methods[0].first, methods[0].prompt
-    return (
-        f"{task_name(result)}: {questions([result.n])}, {methods[0].shots}, {prompt.format}, {prompt.style}"
-    )
+def calibration_title(methods: Sequence[Group], with_scale: bool = True) -> str:
+    first, prompt = methods[0], methods[0].prompt
+    parts = [questions([first.first.n]), first.shots, prompt.format, prompt.style]
+    parts += [repair.scale_of(first)] if with_scale else []
+    return f"{task_name(first.first)}: {', '.join(filter(None, parts))}"
 
 
 def change_table(differences: Sequence[Difference], by: str | None = None, absolute: bool = False) -> Table:
@@ -113,7 +125,9 @@ def _method_table(methods: Sequence[Group]) -> Table:
         calibration, metrics = result.calibration, result.metrics
         assert calibration
         for raw in (False, True) if result.method == NONE else (False,):
-            confidence, ece = ("confidence", "ece") if raw else ("confidence_normalized", "ece_normalized")
+            confidence, ece, noise = (
+                key if raw else f"{key}_normalized" for key in ("confidence", "ece", "ece_floor_95")
+            )
             rows.append(
                 {
                     "method": f"{NONE}, raw" if raw else result.method,
@@ -122,9 +136,9 @@ def _method_table(methods: Sequence[Group]) -> Table:
                     "confidence": number(metrics[confidence]),
                     "ECE": number(metrics[ece]),
                     "95% interval": "-".join(map(number, metrics.intervals.get(ece) or ())),
+                    "ECE noise": number(metrics[noise]),
                     "NLL": number(metrics["nll"]),
-                    "T sd": number(calibration.spread("temperature"), 2),
-                    "ECE sd": number(calibration.spread("ece")),
+                    "Brier": number(metrics["brier"]),
                 }
             )
     return Table(calibration_title(methods), pd.DataFrame(rows).set_index("method"))
