@@ -170,7 +170,9 @@ class CasePlanner:
         """With --per-subject, check that each scored subject has questions, and keep only theirs."""
         if not self.config.per_subject:
             return questions
-        subjects = {question.subject for question in sample(task, self.loader.config.limit, self._seed).questions}
+        subjects = {
+            question.subject for question in sample(task, self.loader.config.limit, self._seed).questions
+        }
         if lacking := subjects - ({question.subject for question in questions} - {""}):
             raise LabError(
                 f"{name} has no question of the subject '{min(lacking)}'. "

@@ -91,7 +91,7 @@ def fitted(sharp, questions, tmp_path_factory):
 @pytest.fixture(scope="module")
 def decided(sharp, questions, fitted, tmp_path_factory):
     out = shutil.copytree(fitted.out, tmp_path_factory.mktemp("decided") / "run")
-    options = {"coverage": 0.9, "max_error": 0.25, "methods": "temperature,kde", "out": out}
+    options = {"coverage": 0.9, "max_error": 0.1, "methods": "temperature,kde", "out": out}
     return lab.calibrate(sharp, questions[:200], labelled=questions[200:], **options)
 
 
@@ -278,7 +278,9 @@ def test_each_adapter_scale_gets_calibrators_that_remember_it(tiny_model, adapte
     assert "kept apart" not in said(results)
     assert lab.write_report(results.out).rows == results.rows
     for scale in (0, 1):
-        answers = lab.predict(tiny_model, results.out / rows[scale]["calibrator"], made_up(8), adapter=adapter)
+        answers = lab.predict(
+            tiny_model, results.out / rows[scale]["calibrator"], made_up(8), adapter=adapter
+        )
         assert answers.to_pandas()["confidence"].mean() == pytest.approx(rows[scale]["confidence"], abs=1e-5)
     half = results.out / rows[0.5]["calibrator"]
     answers = lab.predict(tiny_model, half, made_up(8), adapter=adapter).to_pandas()
