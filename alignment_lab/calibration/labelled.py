@@ -67,7 +67,7 @@ def _split_of(entry: str, split: str, loader: TaskLoader) -> tuple[Question, ...
         )
     if not questions:
         raise LabError(
-            f"--labelled {split}: {entry} has no {split} split beside the questions that are scored. "
+            f"--labelled {split}: the task {entry} has no {split} split to fit on. "
             "Give --labelled a file of other questions with their answers."
         )
     return tuple(questions)

@@ -51,20 +51,19 @@ def decision_tables(methods: Sequence[Group]) -> Iterator[Table]:
 
 
 def _cells(rows: dict[str, dict[str, str]]) -> pd.DataFrame:
-    return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="method")).fillna("-")
+    return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="method"))
 
 
 def _validation_cells(calibration: Calibration) -> dict[str, str]:
     validation = calibration.cross_validation
     if validation is None:
         return {"CV NLL": "-"}
-    cells = {"CV NLL": number(validation.nll)}
+    cells = {"CV NLL": number(validation.nll), "gain": "-", "95% interval": "-"}
     if calibration.method != NONE:
         gain, margin = validation.gain, validation.margin
         cells["gain"] = signed(gain)
-        cells["95% interval"] = (
-            "-" if margin is None else f"{signed(gain - margin)} to {signed(gain + margin)}"
-        )
+        if margin is not None:
+            cells["95% interval"] = f"{signed(gain - margin)} to {signed(gain + margin)}"
     return cells
 
 
