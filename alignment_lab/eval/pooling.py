@@ -51,7 +51,10 @@ class Group:
     def name(self) -> str:
         """The model's name or, in a calibration, the method's."""
         method = self.first.method
-        return replace(self.model, alias=method, family=None, variant={}).name if method else self.model.name
+        if not method:
+            return self.model.name
+        scale = {key: value for key, value in self.model.variant.items() if key == "adapter_scale"}
+        return replace(self.model, alias=method, family=None, variant=scale).name
 
     @property
     def shots(self) -> str:
@@ -185,7 +188,8 @@ def _first_conflict(results: Sequence[Result]) -> Diff | None:
 
 def _name_in_task(result: Result) -> Hashable:
     """A calibration's methods are named together, and apart from the model that they calibrate."""
-    return task_key(result), None if result.calibration else result.model.name
+    scale = str(result.model.variant.get("adapter_scale"))
+    return task_key(result), (None, scale) if result.calibration else result.model.name
 
 
 def _content(result: Result) -> Hashable:

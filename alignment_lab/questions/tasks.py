@@ -27,6 +27,7 @@ __all__ = [
     "is_shipped",
     "load_task",
     "load_training_split",
+    "load_validation_split",
     "read_questions",
 ]
 
@@ -93,6 +94,23 @@ def load_training_split(
     defined = _open_yaml(path, FileOptions(columns or {}, answer_base, encoding), is_shipped(task))
     files = defined.training_files(data)
     return defined.read(files, id_prefix="train:") if files else None
+
+
+def load_validation_split(
+    task: QuestionSource,
+    data: Path | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    answer_base: int | None = None,
+    encoding: str | None = None,
+) -> list[Question] | None:
+    """Load all the questions that a task draws demonstrations from, unless those are its training split."""
+    if not isinstance(task, str | PathLike) or not _is_yaml(path := _locate(task)):
+        return None
+    defined = _open_yaml(path, FileOptions(columns or {}, answer_base, encoding), is_shipped(task))
+    if set(defined.definition.demonstrations) & set(defined.definition.train):
+        return None
+    return defined.read(defined.scored_files(data)[1], id_prefix="validation:")
 
 
 def is_shipped(task: QuestionSource) -> bool:

@@ -7,8 +7,8 @@ from alignment_lab.eval.compare import Analysis, Curve, Difference
 from alignment_lab.eval.pooling import Group, TaskKey, grouped
 from alignment_lab.hashing import digest
 from alignment_lab.report.panels import Panel, Panels
-from alignment_lab.report.scales import SCALE_CAPTION, scale_panels
 from alignment_lab.report.repair import calibrations_of, scale_of
+from alignment_lab.report.scales import SCALE_CAPTION, scale_panels
 from alignment_lab.report.sections import LEADING_METRICS, TaskResults, by_task, compared_metrics, swept_keys
 from alignment_lab.report.tables import calibration_title
 from alignment_lab.report.wording import listed, task_title, without_keys

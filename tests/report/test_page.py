@@ -100,11 +100,8 @@ def test_a_calibration_describes_its_methods_and_gives_the_range_over_draws(tmp_
     rows = json.loads((tmp_path / "results.json").read_text())
     low, high = sorted(draw["ece"] for draw in rows[1]["draws"])
     assert f"before calibration is right {CORRECT.mean():.0%} of the time" in page
-    gaps = sorted(((row["overconfidence"], row["method"]) for row in rows[1:]), key=lambda gap: abs(gap[0]))
-    assert (
-        "nearest zero at {:+.3f} with {}, and furthest at {:+.3f} with {}.".format(*gaps[0], *gaps[-1])
-        in page
-    )
+    (recommended,) = (row["method"] for row in rows if row["recommended"])
+    assert f"Recommended: {recommended}. It has the least cross-validated NLL on the 40 fitting" in page
     assert f"Over 2 draws of examples, ECE runs from {low:.3f} to {high:.3f} with temperature" in page
     assert all(METHODS[row["method"]].description in page for row in rows)
     assert [row["ece_change"] for row in lab.compare(tmp_path).rows] == pytest.approx(
