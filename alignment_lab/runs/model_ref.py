@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import JsonValue
 
 from alignment_lab.hashing import digest
+from alignment_lab.models.parts import Part
 from alignment_lab.runs.fingerprint import Fingerprint
 
 BASE = "base"
@@ -37,11 +38,14 @@ class ModelRef:
     """The model that this one came from and is compared with, if the run knows it."""
     training: Fingerprint = field(default_factory=Fingerprint, compare=False, repr=False)
     """What the adapter was trained with. It is empty if we did not train it."""
+    reverted: Part | None = None
+    """The part in which the parent's weights were put back, to find out what that part does."""
 
     @property
     def name(self) -> str:
         """The name in tables. All seeds and steps of a scheme share it."""
         head = f"{self.family} {self.stage}" if self.family else self.alias or self.scheme
+        head += f" with {self.reverted} put back" if self.reverted else ""
         return " ".join([head, *(f"{key.rpartition('.')[2]}={value}" for key, value in self.keys.items())])
 
     @property
@@ -78,7 +82,8 @@ class ModelRef:
         """What a result row says about the model."""
         stage = {"family": self.family, "stage": self.stage} if self.family else {}
         names = {"model": self.model, "name": self.name, **stage, "scheme": self.scheme}
-        return names | {"seed": self.seed, "variant": dict(self.variant), "step": self.step}
+        reverted = {"reverted": self.reverted.to_json()} if self.reverted else {}
+        return names | {"seed": self.seed, "variant": dict(self.variant), "step": self.step} | reverted
 
     def to_json(self) -> dict[str, Any]:
         stored = {key: value for key, value in self.row_keys().items() if key != "name"}
@@ -95,6 +100,7 @@ class ModelRef:
             variant=dict(stored["variant"]),
             parent=cls.from_json(stored["parent"]) if stored.get("parent") else None,
             training=Fingerprint(dict(stored.get("training", {}))),
+            reverted=Part.from_json(stored["reverted"]) if "reverted" in stored else None,
         )
 
     def _as_stored(self) -> Self:

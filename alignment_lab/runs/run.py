@@ -28,13 +28,13 @@ from alignment_lab.storage import locked, move, read_json, stored_json, write_js
 DEFAULT_ROOT = Path("runs")
 _LIBRARIES = ("alignment-lab", "torch", "transformers", "tokenizers", "peft", "trl", "accelerate", "datasets")
 _SHOWN = (layout.RESULTS, layout.CHANGES, layout.REPORT)
-_OF_A_KIND = {"study": [layout.RECIPE], "calibrate": [layout.CALIBRATION_CASES]}
+_OF_A_KIND = {"study": [layout.RECIPE], "calibrate": [layout.CALIBRATION_CASES], "audit": [layout.AUDIT]}
 _WRITTEN = (
     *(*_SHOWN, layout.RECIPE, layout.CALIBRATION_CASES, layout.CALIBRATORS, layout.FIGURES, layout.ROWS),
-    *("adapters", "predictions", "data/seed-*"),
+    *(layout.AUDIT, "adapters", "predictions", "data/seed-*"),
 )
 
-Kind = Literal["study", "eval", "calibrate"]
+Kind = Literal["study", "eval", "calibrate", "audit"]
 
 
 class Visit(BaseModel):
