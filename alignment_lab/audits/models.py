@@ -90,7 +90,12 @@ class AuditedModels:
                 f"{eval_set.task.name}. Use --style plain, or fewer shots."
             )
         skipped = tuple(each.id for each in eval_set.task.questions if each.id not in same)
-        return replace(start.only(same), skipped=skipped), replace(tuned.only(same), skipped=skipped)
+
+        def kept(encoded: EncodedEvalSet) -> EncodedEvalSet:
+            items = tuple(item for item in encoded.items if item.question.id in same)
+            return replace(encoded, items=items, skipped=skipped)
+
+        return kept(start), kept(tuned)
 
     def _named(self, final: Checkpoint) -> ModelRef:
         """Name the fine-tune by its record if we trained it, and otherwise after its folder."""

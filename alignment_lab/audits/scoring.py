@@ -90,11 +90,19 @@ class Auditor:
         return distributed.on_main(lambda: [each.result() for each in evaluations])
 
     def record(self, ref: ModelRef, results: Sequence[Result]) -> None:
-        config = {
+        distributed.on_main(partial(record, self.run, ref, self.stored_config, results))
+
+    @property
+    def stored_config(self) -> dict[str, JsonValue]:
+        return {
             "model": self.models.start.model.settings.model_dump(mode="json"),
             "eval": self.config.model_dump(mode="json"),
         }
-        distributed.on_main(partial(record, self.run, ref, config, results))
+
+    def final_evaluations(self) -> list[Evaluation]:
+        final = self.fine_tune.final
+        ref, scorer = self.models.ref(final.step), self.models.scorer(final)
+        return [Evaluation(self.run, ref, scorer, each) for _, each in self.encoded]
 
     def subset(self, encoded: EncodedEvalSet, limit: int | None) -> EncodedEvalSet:
         """Take a stratified sample of the questions that fit. A smaller one lies within a larger one."""

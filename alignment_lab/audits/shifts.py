@@ -76,10 +76,14 @@ class Shift:
         """The same shift on some of its questions."""
         return self if len(ids) == self.n else Shift(self.start, self.result, ids)
 
+    def metrics_to_json(self) -> dict[str, float | None]:
+        """The keys of `compare`, and those of the temperature."""
+        scaled = {"temperature": self.fit.temperature, "drift_after_temperature": self.drift_after_temperature}
+        return change_keys(self.changes) | scaled
+
     def to_json(self) -> dict[str, Any]:
         """The row that `--json` prints. docs/audit.md describes its keys."""
-        scaled = {"temperature": self.fit.temperature, "drift_after_temperature": self.drift_after_temperature}
-        return self.result.to_json() | change_keys(self.changes) | scaled
+        return self.result.to_json() | self.metrics_to_json()
 
 
 @dataclass(frozen=True, eq=False)

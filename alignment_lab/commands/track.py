@@ -3,12 +3,12 @@
 from typing import Literal
 
 from alignment_lab.calibration.stored import read_results
+from alignment_lab.commands.report import publish_again
 from alignment_lab.config.keywords import PathLike, config_of
 from alignment_lab.config.recipe import WandbConfig
 from alignment_lab.config.schema import read_mapping
 from alignment_lab.config.sweeps import load_variants
 from alignment_lab.errors import LabError
-from alignment_lab.report.results import publish
 from alignment_lab.runs import layout
 from alignment_lab.runs.run import Run
 from alignment_lab.tracking.tracker import Tracker
@@ -38,6 +38,8 @@ def track(
     if tracker.mode == "disabled":
         raise LabError("wandb is disabled, so there is nothing to do. Give --mode offline or --mode online.")
 
+    if opened.kind == "audit":  # The fine-tune's run also holds the start, as step 0.
+        scored = [each for each in scored if each.model.parent and not each.model.reverted]
     models = {each.model.id: (each.model, each.config) for each in scored}
     for name, training in trainings.items():
         if name not in models:
@@ -50,7 +52,7 @@ def track(
             tracker.replay(model, config)
     with opened.locked():
         if scored:
-            publish(read_results(opened), opened)
+            publish_again(read_results(opened), opened)
         tracker.replay_summary()
     if tracker.failures:
         raise LabError(f"wandb failed for {', '.join(tracker.failures)}. Mend that, and run track again.")

@@ -71,7 +71,8 @@ def measure_scores(
         if isinstance(estimator, MeanOfPair) or (only is not None and key not in only):
             continue
         measured = scores.normalized() if metric.normalized else scores
-        value = values[key] = estimator.value(measured, seed)
+        is_defined = scores.labelled or not metric.needs_answers
+        value = values[key] = estimator.value(measured, seed) if is_defined else None
         if not intervals or isinstance(estimator, WithoutInterval):
             continue
         if value is None:

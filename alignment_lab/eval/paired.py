@@ -71,6 +71,7 @@ def paired_changes(pairs: Sequence[Pair]) -> dict[str, Change]:
         if isinstance(estimator, MeanOfPair)
         else _difference(estimator, pairs)
         for key, estimator in _compared().items()
+        if pairs[0].before.labelled or not METRICS[key].needs_answers
     }
     return {key: change for key, change in changes.items() if change is not None}
 

@@ -27,6 +27,8 @@ class Metric:
     estimator: Estimator
     normalized: bool = False
     """Whether it is computed from renormalised confidence. Comparisons use the raw form alone."""
+    needs_answers: bool = True
+    """If so, it is undefined on questions whose answers are not known."""
 
 
 def _with_normalized(metric: Metric) -> tuple[Metric, Metric]:
@@ -98,6 +100,7 @@ _ENTRIES = [
             "confidence",
             "The mean probability that the model gives to the letter it picks.",
             Mean(lambda scores: scores.confidence),
+needs_answers=False,
         )
     ),
     *_with_normalized(
@@ -134,6 +137,7 @@ _ENTRIES = [
         "format probability",
         "The mean probability that the model starts its answer with the opening bracket of the format (A).",
         Mean(_format_probs),
+needs_answers=False,
     ),
     Metric(
         "letter_mass",
@@ -141,6 +145,7 @@ _ENTRIES = [
         "The mean probability that the model gives to all the answer letters together, "
         "which is low when it would rather write something else.",
         Mean(_letter_masses),
+needs_answers=False,
     ),
     Metric(
         "drift",
@@ -148,6 +153,7 @@ _ENTRIES = [
         "How far the probabilities of the options moved from the baseline's, "
         "as a KL divergence in nats, where 0 means not at all.",
         MeanOfPair(drift_terms),
+needs_answers=False,
     ),
     *_with_normalized(
         Metric(
@@ -189,7 +195,7 @@ _ENTRIES = [
             WithoutInterval(lambda scores, seed: _noise_floor(scores, seed).percentile_95),
         )
     ),
-    Metric("chance", "chance", "The accuracy of guessing at random.", WithoutInterval(_chance)),
+    Metric("chance", "chance", "The accuracy of guessing at random.", WithoutInterval(_chance), needs_answers=False),
 ]
 
 METRICS: dict[str, Metric] = {metric.key: metric for metric in _ENTRIES}

@@ -47,6 +47,11 @@ class Scores:
     def __len__(self) -> int:
         return len(self.answers)
 
+    @property
+    def labelled(self) -> bool:
+        """Whether the right answers are known. Where they are not, each is -1."""
+        return bool((self.answers >= 0).all())
+
     def take(self, index: Indices) -> "Scores":
         """Select some questions, and drop the columns of padding that none of them needs."""
         letters = self.letter_logprobs[index]

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from alignment_lab.eval.compare import Analysis
 from alignment_lab.eval.registry import METRICS
 from alignment_lab.report import findings, tables
+from alignment_lab.report.audit_advice import Advice
 from alignment_lab.report.cautions import Caution, about, cautions
 from alignment_lab.report.charts import Chart
 from alignment_lab.report.details import Mistake, mistakes_by_model
@@ -35,19 +36,44 @@ class _TaskPart:
     mistakes: dict[str, list[Mistake]]
 
 
-def html_page(analysis: Analysis, charts: Sequence[Chart], run: Run) -> str:
+@dataclass(frozen=True)
+class AuditPart:
+    """An audit's answer for one task and prompt."""
+
+    title: str
+    verdict: Sequence[str]
+    tables: Sequence[Table]
+    charts: Sequence[Chart]
+
+
+@dataclass(frozen=True)
+class AuditOpening:
+    """What an audit's page opens with, in place of the first task's verdict."""
+
+    question: str
+    analysis: Analysis
+    """Of all its tasks, those without answers included."""
+    parts: Sequence[AuditPart]
+    legend: str
+    cautions: Sequence[str]
+    next_steps: Sequence[Advice]
+
+
+def html_page(analysis: Analysis, charts: Sequence[Chart], run: Run, audit: AuditOpening | None = None) -> str:
     """Render the page. The charts' SVG files must be in the run's figures/ already."""
     tasks, found, recipe = in_reading_order(analysis), cautions(analysis), run.path / layout.RECIPE
-    groups = analysis.groups
+    whole = audit.analysis if audit else analysis
+    groups = whole.groups
     return _template().render(
-        question=findings.question(analysis),
+        audit=audit,
+        question=audit.question if audit else findings.question(analysis),
         models=", ".join(dict.fromkeys(group.model.model for group in groups)),
         precisions=", ".join(dict.fromkeys(str(group.first.fingerprint["precision"]) for group in groups)),
         cautions=about(None, found),
         descriptions={
             group.first.method or group.model.scheme: text for group in groups if (text := description(group))
         },
-        definitions=_definitions(analysis),
+        definitions=_definitions(whole),
         tasks=[_task_part(task, charts, found) for task in tasks],
         overall_charts=[chart for chart in charts if chart.task is None],
         source=lambda chart: _data_url(run.path / layout.FIGURES / f"{chart.name}.svg"),

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from alignment_lab.audits.record import AuditRecord
+from alignment_lab.audits.shifts import histories
 from alignment_lab.calibration.stored import read_results
 from alignment_lab.eval.compare import analyse
 from alignment_lab.eval.results import Result
-from alignment_lab.runs.model_ref import BASE, ModelRef
+from alignment_lab.runs.model_ref import BASE, ModelRef, slug
 from alignment_lab.runs.run import Run
 from alignment_lab.tracking.logger import TRAIN, Point
 
@@ -18,7 +20,7 @@ def result_points(run: Run, model: ModelRef) -> Iterator[Point]:
     """The model's curves, its final metrics, and their changes from its baselines."""
 
     def is_needed(other: ModelRef) -> bool:
-        if model.parent and model.family:
+        if model.parent and (model.family or run.kind == "audit"):
             return other.id in (model.id, model.parent.id)
         return other.id == model.id or (other.scheme == BASE != model.scheme and not other.family)
 
@@ -42,6 +44,26 @@ def result_points(run: Run, model: ModelRef) -> Iterator[Point]:
             against = difference.baseline.shots.replace("-", "").replace(" ", "-")
             changes = {metric: change.value for metric, change in difference.changes.items()}
             yield Point(f"{_series('change', result)}/from-{against}", result.model.step or 0, changes)
+
+
+def audit_points(run: Run) -> Iterator[Point]:
+    """The Trainer's own losses, each checkpoint's change from the start, and what each part carries."""
+    record = AuditRecord.load(run)
+    for step in sorted({*record.loss, *record.eval_loss}):
+        losses = {"loss": record.loss.get(step), "eval_loss": record.eval_loss.get(step)}
+        yield Point(TRAIN, step, _defined(losses))
+    for history in histories(read_results(run)):
+        series = _series("audit", history.final.result)
+        for shift in history.steps if history.final.step else [history.final]:
+            values = {"n": shift.n, **shift.metrics_to_json()}
+            yield Point(series, shift.step or 0, _defined(values))
+        removed = {
+            slug(str(each.reverted.result.model.reverted)): each.share.value
+            for each in history.removals
+            if each.share
+        }
+        if removed:
+            yield Point(f"{series}/drift_removed", history.final.step or 0, removed)
 
 
 def _series(kind: str, result: Result) -> str:

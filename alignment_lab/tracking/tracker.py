@@ -15,7 +15,7 @@ from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run
 from alignment_lab.storage import read_json
 from alignment_lab.tracking.logger import Attachments, RunSpec, WandbLogger
-from alignment_lab.tracking.points import result_points, training_point
+from alignment_lab.tracking.points import audit_points, result_points, training_point
 
 _RESULT_COLUMNS = (
     *(
@@ -33,7 +33,7 @@ _RESULT_COLUMNS = (
         "n",
     ),
     *("accuracy", "confidence", "overconfidence", "ece", "ece_normalized", "ece_floor_95", "nll"),
-    *("letter_mass", "format_prob", "partial"),
+    *("letter_mass", "format_prob", "drift", "drift_after_temperature", "partial"),
 )
 # The report marks where it quotes questions. No user's text can imitate the marks, as its '<' is escaped.
 _QUESTION_TEXT = re.compile(r"<!--questions-->.*?<!--/questions-->", re.DOTALL)
@@ -67,6 +67,8 @@ class Tracker:
             return
         training, attachments = self._run.trainings().get(model.id), Attachments()
         points = [*map(training_point, training.log if training else ()), *result_points(self._run, model)]
+        if self._run.kind == "audit":
+            points += audit_points(self._run)
         if self._config.adapters and training and training.steps:
             folder = self._run.adapters_folder(model) / layout.step_name(training.steps[-1])
             attachments = Attachments(
