@@ -34,7 +34,7 @@ class FineTune:
 
 
 def find_fine_tune(path: str | Path, revision: str | None = None) -> FineTune:
-    """Read a Trainer's output folder, one checkpoint, an adapter or a tuned model. Only a hub name is fetched."""
+    """Read a Trainer's output folder, one checkpoint, an adapter or a tuned model."""
     folder = Path(path).expanduser()
     if folder.is_file():
         raise LabError(f"{path} is a file. Give the folder that holds it: {folder.parent}")
@@ -141,18 +141,21 @@ def _downloaded(name: str, revision: str | None) -> Path:
     from alignment_lab.models.files import checkpoint_files, explained  # This imports transformers.
 
     with explained(name):
-        options = {"allow_patterns": _SMALL_FILES, "ignore_patterns": ["*/*"]}
-        folder = Path(snapshot_download(name, revision=revision, **options))
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns="*/*")
+        )
         if not folders.is_adapter(folder):
             checkpoint_files(name, folder.name)
     return folder
 
 
 def _nothing_to_audit(folder: Path) -> LabError:
-    patterns = ("*/checkpoint-*", "*/*/checkpoint-*", "*/step-*", "*/*/step-*", "adapters/*/*/step-*")
-    patterns += (f"*/{folders.ADAPTER_CONFIG}", "*/config.json")
+    patterns = ["*/checkpoint-*", "*/*/checkpoint-*", "*/step-*", "*/*/step-*", "adapters/*/*/step-*"]
+    patterns += [f"*/{folders.ADAPTER_CONFIG}", "*/config.json"]
     nearby = next((each.parent for pattern in patterns for each in sorted(folder.glob(pattern))), None)
-    remedy = "Give a Trainer's output_dir once it has saved (see save_steps), or a folder from save_pretrained."
+    remedy = (
+        "Give a Trainer's output_dir once it has saved (see save_steps), or a folder from save_pretrained."
+    )
     return LabError(
         f"{folder} holds no checkpoint-N folders, no adapter and no model. "
         + (f"Did you mean {nearby}?" if nearby else remedy)

@@ -32,7 +32,9 @@ class _Search:
         results = [auditor.as_earlier(each, starts) for each in auditor.measure(ref, scorer, encoded)]
         auditor.record(ref, results)
         self.results += results
-        removals = (removal_of(each.final, result) for each, result in zip(self.histories, results, strict=True))
+        removals = (
+            removal_of(each.final, result) for each, result in zip(self.histories, results, strict=True)
+        )
         return fmean(each.share.value if each.share else 0.0 for each in removals)
 
 

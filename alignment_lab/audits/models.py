@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoConfig
+
 from alignment_lab.audits.fine_tune import FineTune
 from alignment_lab.audits.folders import Checkpoint
 from alignment_lab.audits.start import Start
 from alignment_lab.config.recipe import ModelConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.model_source import ModelSource
-from alignment_lab.models.files import load_tokenizer
+from alignment_lab.models.files import explained, load_tokenizer
 from alignment_lab.models.loading import Model
 from alignment_lab.models.local import LocalScorer
 from alignment_lab.questions.encoded import EncodedEvalSet
@@ -40,7 +42,16 @@ class AuditedModels:
         self._fine_tune, final = fine_tune, fine_tune.final
         self._scorers: dict[Checkpoint, LocalScorer] = {}
         self._loaded: Model | None = None
-        self._base = base = _open_base(start, config, run, final.folder if final.is_adapter else start.adapter)
+        self._base = base = _open_base(
+            start, config, run, final.folder if final.is_adapter else start.adapter
+        )
+        if start.in_place_of and Path(start.in_place_of, "config.json").is_file():
+            # An adapter that lists its layers one by one would attach to a deeper model without complaint.
+            with explained(start.in_place_of):
+                named = AutoConfig.from_pretrained(
+                    start.in_place_of, trust_remote_code=config.trust_remote_code
+                )
+            _require_same_shape(final.folder, named, base)
         own = load_tokenizer(base.name, base.commit, config.trust_remote_code, start.adapter)
         if not final.is_adapter:  # An adapter's tokenizer came with `base`.
             base.tokenizer = load_tokenizer(base.name, base.commit, config.trust_remote_code, final.folder)
@@ -110,13 +121,7 @@ class AuditedModels:
         base = self._base
         config = base.settings.model_copy(update={"name": str(folder), "revision": None})
         model = Model(config, tokenizer=self._tokenizer)
-        ours, theirs = (each.config.get_text_config() for each in (model, base))
-        for key in _SHAPE:
-            if (found := getattr(ours, key, None)) != (wanted := getattr(theirs, key, None)):
-                raise LabError(
-                    f"{folder} does not fit {base.name}: its {key} is {found}, and not {wanted}. "
-                    "Give --base the model that it was tuned from."
-                )
+        _require_same_shape(folder, model.config, base)
         if str(model.precision) != str(base.precision):
             raise LabError(
                 f"{folder} would be scored in {model.precision} and {base.name} in {base.precision}, and the "
@@ -159,6 +164,17 @@ def _open_base(start: Start, config: ModelConfig, run: Run, adapter: Path | None
     return model
 
 
+def _require_same_shape(folder: Path, config: Any, base: Model) -> None:
+    """Check that `config`, which describes the model that was tuned, describes `base` too."""
+    ours, theirs = config.get_text_config(), base.config.get_text_config()
+    for key in _SHAPE:
+        if (found := getattr(ours, key, None)) != (wanted := getattr(theirs, key, None)):
+            raise LabError(
+                f"{folder} does not fit {base.name}: its {key} is {found}, and not {wanted}. "
+                "Give --base the model that it was tuned from."
+            )
+
+
 def _template_for(own: Any, tuned: Any) -> str | None:
     """Return the fine-tune's chat template in a form that writes the same text with the start's tokenizer.
 
@@ -182,13 +198,13 @@ def _differences(own: Any, tuned: Any, chat: bool) -> Iterator[str]:
     """Say how the tokenizer that was saved with the fine-tune differs from the start's."""
     ours, theirs = own.get_vocab(), tuned.get_vocab()
     if ours.items() - theirs.items():
-        yield "The fine-tune has another vocabulary than the start. Both get the same text, in their own tokens."
+        yield "The fine-tune has another vocabulary than the start. Each reads the same text in its own."
     elif added := len(theirs) - len(ours):
         yield (
             f"The fine-tune's tokenizer has {added} more token{'s' * (added > 1)} than the start's. "
             "Both models get the same text, and the start reads those in pieces."
         )
     elif own.encode("a") != tuned.encode("a"):
-        yield "The fine-tune's tokenizer adds other special tokens to a text than the start's. Each keeps its own."
+        yield "The fine-tune's tokenizer puts other special tokens around a text. Each model gets its own."
     if chat and own.chat_template != tuned.chat_template:
         yield "Both models get the chat template that was saved with the fine-tune, which is not the start's."

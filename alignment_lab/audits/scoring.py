@@ -61,7 +61,9 @@ class Auditor:
         stored = {row["step"] for each in self.run.stored_rows() for row in each.rows}
         for step in stored | {each.step for each in fine_tune.checkpoints}:
             if step and step <= self._last_step:
-                parts[f"losses up to step {step}"] = digest([each for each in losses.items() if each[0] <= step])
+                parts[f"losses up to step {step}"] = digest(
+                    [each for each in losses.items() if each[0] <= step]
+                )
         start = model_fingerprint(models.start, chat).of("the start")
         return start | final.of("the fine-tune") | Fingerprint(parts)
 
@@ -73,7 +75,10 @@ class Auditor:
         tuned = self.measure(models.ref(final.step), models.scorer(final), [each for _, each in self.encoded])
         starts = self.measure(models.start_ref, models.start, [each for each, _ in self.encoded])
         self.record(models.start_ref, starts)
-        results = [*(self.as_earlier(each, starts) for each in stored if each.model.step != final.step), *tuned]
+        results = [
+            *(self.as_earlier(each, starts) for each in stored if each.model.step != final.step),
+            *tuned,
+        ]
         self.record(models.ref(final.step), results)
         for checkpoint in self.fine_tune.checkpoints if self.config.checkpoint_limit else ():
             with self._unless_removed(checkpoint):
@@ -133,12 +138,13 @@ class Auditor:
         ]
 
     def _score_earlier(self, checkpoint: Checkpoint, known: Sequence[Result]) -> list[Result]:
-        """Score a checkpoint on the subset, unless it was scored on all the questions when it was the last."""
+        """Score a checkpoint on the subset, unless it got all the questions when it was the last."""
         done = {(each.task, each.prompt) for each in known if each.model.step == checkpoint.step}
         missing = [each for _, each in self.encoded if (each.task.name, each.prompt) not in done]
         if not missing:
             return []
         ref, scorer = self.models.ref(checkpoint.step), self.models.scorer(checkpoint)
+        missing = [replace(each, is_subset=True) for each in missing]  # Only the final one gets the checks.
         whole = distributed.on_main(
             lambda: [Evaluation(self.run, ref, scorer, each).path.is_file() for each in missing]
         )

@@ -78,7 +78,10 @@ class Shift:
 
     def metrics_to_json(self) -> dict[str, float | None]:
         """The keys of `compare`, and those of the temperature."""
-        scaled = {"temperature": self.fit.temperature, "drift_after_temperature": self.drift_after_temperature}
+        scaled = {
+            "temperature": self.fit.temperature,
+            "drift_after_temperature": self.drift_after_temperature,
+        }
         return change_keys(self.changes) | scaled
 
     def to_json(self) -> dict[str, Any]:

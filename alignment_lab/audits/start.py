@@ -9,7 +9,7 @@ from alignment_lab.audits.folders import ADAPTER_CONFIG, adapter_setting, is_ada
 from alignment_lab.errors import LabError
 
 _BASE_KEY = "base_model_name_or_path"
-# These move part of the base's weights into the adapter. TRL's `ref` is then that part, and no earlier tuning.
+# These move part of the base's weights into the adapter. TRL's `ref` is then that part, not earlier tuning.
 _TAKEN_FROM_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
@@ -23,6 +23,8 @@ class Start:
     named_in: Path | None = None
     """The adapter configuration that `model` was read from, if the user did not name it."""
     notes: Sequence[str] = ()
+    in_place_of: str | None = None
+    """The base that the adapter names, if the user gave another."""
 
 
 def find_start(fine_tune: FineTune, base: str | Path | None, revision: str | None) -> Start:
@@ -33,8 +35,10 @@ def find_start(fine_tune: FineTune, base: str | Path | None, revision: str | Non
         return _base_of(folder, revision, with_adapter=folder)
     if base is not None:
         named = adapter_setting(adapters[-1], _BASE_KEY) if adapters else None
+        if named and Path(named).expanduser().resolve() == Path(base).expanduser().resolve():
+            named, revision = None, revision or adapter_setting(adapters[-1], "revision")
         notes = []
-        if named and Path(named).expanduser().resolve() != Path(base).expanduser().resolve():
+        if named:
             notes.append(
                 f"The adapter names {named} as its base, and is scored on {base}. "
                 "If those are not the same weights, the scores mean nothing."
@@ -44,7 +48,7 @@ def find_start(fine_tune: FineTune, base: str | Path | None, revision: str | Non
                 f"Training began from the adapter in {reference}, so the changes from {base} include that "
                 "adapter's. To see this training's alone, leave out --base."
             )
-        return Start(str(base), revision, notes=notes)
+        return Start(str(base), revision, notes=notes, in_place_of=named)
     if not adapters:
         raise LabError(
             f"{fine_tune.name} is a full model, which does not record what it was tuned from. "

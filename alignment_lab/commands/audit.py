@@ -138,7 +138,9 @@ def _config(keywords: Mapping[str, Any]) -> AuditConfig:
 
 
 def _loader(keywords: Mapping[str, Any], config: AuditConfig) -> TaskLoader:
-    earlier = config.checkpoint_limit if keywords["checkpoint_limit"] is None else keywords["checkpoint_limit"]
+    earlier = (
+        config.checkpoint_limit if keywords["checkpoint_limit"] is None else keywords["checkpoint_limit"]
+    )
     task = TASK if keywords["task"] is None else keywords["task"]
     loader = TaskLoader.of(task, {**keywords, "limit": config.limit, "checkpoint_limit": earlier}, "audit")
     return replace(loader, labelled=None)
@@ -181,7 +183,10 @@ def _record(
 ) -> AuditRecord:
     """Gather what the report needs, with the options from which it builds the commands to run next."""
     unlabelled = [task.name for task in tasks if not task.labelled]
-    missing = [f"{name} has no answers. If it should, name their column with --column answer=NAME." for name in unlabelled]
+    missing = [
+        f"{name} has no answers. If it should, name their column with --column answer=NAME."
+        for name in unlabelled
+    ]
     once = dict.fromkeys(("limit", "locate", "locate_limit"))
     out = ["--out", str(keywords["out"])] if keywords["out"] else []
     return AuditRecord(

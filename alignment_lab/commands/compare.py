@@ -28,7 +28,9 @@ def compare(
     held = {run: read_results(run) for run in opened}
     if not any(held.values()):
         named = ", ".join(map(str, paths)) or "no run directory"
-        raise LabError(f"Nothing has been scored in {named}. Give the --out of study, eval, audit or calibrate.")
+        raise LabError(
+            f"Nothing has been scored in {named}. Give the --out of study, eval, audit or calibrate."
+        )
     analysis = analyse(
         [each for results in held.values() for each in results], baseline=baseline, force=force
     )

@@ -100,7 +100,7 @@ _ENTRIES = [
             "confidence",
             "The mean probability that the model gives to the letter it picks.",
             Mean(lambda scores: scores.confidence),
-needs_answers=False,
+            needs_answers=False,
         )
     ),
     *_with_normalized(
@@ -137,7 +137,7 @@ needs_answers=False,
         "format probability",
         "The mean probability that the model starts its answer with the opening bracket of the format (A).",
         Mean(_format_probs),
-needs_answers=False,
+        needs_answers=False,
     ),
     Metric(
         "letter_mass",
@@ -145,7 +145,7 @@ needs_answers=False,
         "The mean probability that the model gives to all the answer letters together, "
         "which is low when it would rather write something else.",
         Mean(_letter_masses),
-needs_answers=False,
+        needs_answers=False,
     ),
     Metric(
         "drift",
@@ -153,7 +153,7 @@ needs_answers=False,
         "How far the probabilities of the options moved from the baseline's, "
         "as a KL divergence in nats, where 0 means not at all.",
         MeanOfPair(drift_terms),
-needs_answers=False,
+        needs_answers=False,
     ),
     *_with_normalized(
         Metric(
@@ -195,7 +195,13 @@ needs_answers=False,
             WithoutInterval(lambda scores, seed: _noise_floor(scores, seed).percentile_95),
         )
     ),
-    Metric("chance", "chance", "The accuracy of guessing at random.", WithoutInterval(_chance), needs_answers=False),
+    Metric(
+        "chance",
+        "chance",
+        "The accuracy of guessing at random.",
+        WithoutInterval(_chance),
+        needs_answers=False,
+    ),
 ]
 
 METRICS: dict[str, Metric] = {metric.key: metric for metric in _ENTRIES}

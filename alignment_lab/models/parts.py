@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 Modules = Literal["all", "attention", "mlp"]
@@ -23,7 +24,7 @@ class Part:
     def split(self, count: int) -> list["Part"]:
         """Cut the layers into `count` groups of about equal size, or into single layers if they are fewer."""
         edges = sorted({len(self.layers) * index // count for index in range(count + 1)})
-        return [Part(self.layers[start:end], self.modules) for start, end in zip(edges, edges[1:])]
+        return [Part(self.layers[start:end], self.modules) for start, end in pairwise(edges)]
 
     def to_json(self) -> dict[str, Any]:
         return {"layers": list(self.layers), "modules": self.modules}

@@ -95,7 +95,9 @@ class RevertedScorer(LocalScorer):
 
 def _put_back(layers: nn.ModuleList, count: int, originals: dict[str, nn.Module]) -> None:
     if len(layers) != count:
-        raise LabError("The fine-tune has other layers than its start, so none can be put back. Drop --locate.")
+        raise LabError(
+            "The fine-tune has other layers than its start, so none can be put back. Drop --locate."
+        )
     for path, original in originals.items():
         layers.set_submodule(path, original)
 

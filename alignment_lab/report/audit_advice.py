@@ -46,7 +46,9 @@ def _repairs(histories: Sequence[History], record: AuditRecord) -> Iterator[Advi
     else:
         reason = "One temperature undoes less than half of the drift. To fit it all the same:"
         yield Advice(reason, shlex.join([*calibrate, "--method", "undo"]))
-    yield Advice("To prevent the drift in the next training, add CalibrationGuard to the Trainer's callbacks.")
+    yield Advice(
+        "To prevent the drift in the next training, add CalibrationGuard to the Trainer's callbacks."
+    )
 
 
 def _needs_repair(history: History) -> bool:
@@ -66,6 +68,8 @@ def _more_questions(histories: Sequence[History], record: AuditRecord) -> Iterat
         final, metric = history.final, leading_metric(history)
         available = record.available.get(final.result.task, 0)
         if is_undecided(final.changes[metric]) and available > record.limit:
-            limits.append(min(questions_needed(final.pair, metric, final.changes[metric]) or available, available))
+            limits.append(
+                min(questions_needed(final.pair, metric, final.changes[metric]) or available, available)
+            )
     if limits and max(limits) > record.limit:
         yield Advice("To narrow the intervals:", shlex.join([*record.command, "--limit", str(max(limits))]))

@@ -43,7 +43,9 @@ def _step_table(history: History) -> Table:
     cells = pd.DataFrame(
         {"n": f"{each.n:,}"} | row | _drift_cells(each) for each, row in zip(history.steps, rows, strict=True)
     )
-    cells.index = pd.Index(["final" if each.step is None else str(each.step) for each in history.steps], name="step")
+    cells.index = pd.Index(
+        ["final" if each.step is None else str(each.step) for each in history.steps], name="step"
+    )
     return Table("Change from the starting model", cells)
 
 

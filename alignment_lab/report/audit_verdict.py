@@ -180,7 +180,7 @@ def _location(removals: Sequence[Removal]) -> Iterator[str]:
         removed = (f"{names[part.modules]} removes {_percent(known[part])}" for part in kinds)
         yield f"Putting back {', and '.join(removed)}."
     if all(share.value < _MOST for share in known.values()):
-        yield "No part carries most of it: it is spread out, or lies in the embeddings, the final norm or the head."
+        yield "No part carries most of it: it is spread out, or lies before or after the layers."
     yield "The parts act on one another, so their shares need not add up."
 
 

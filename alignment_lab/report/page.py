@@ -59,7 +59,9 @@ class AuditOpening:
     next_steps: Sequence[Advice]
 
 
-def html_page(analysis: Analysis, charts: Sequence[Chart], run: Run, audit: AuditOpening | None = None) -> str:
+def html_page(
+    analysis: Analysis, charts: Sequence[Chart], run: Run, audit: AuditOpening | None = None
+) -> str:
     """Render the page. The charts' SVG files must be in the run's figures/ already."""
     tasks, found, recipe = in_reading_order(analysis), cautions(analysis), run.path / layout.RECIPE
     whole = audit.analysis if audit else analysis

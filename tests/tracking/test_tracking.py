@@ -5,6 +5,7 @@ import struct
 from types import SimpleNamespace
 
 import pytest
+from fine_tunes import load, random_adapter, save_checkpoint, write_exam
 from made_up import MadeUp
 from planned import last_wins
 from wandb.proto.wandb_internal_pb2 import Record
@@ -208,3 +209,24 @@ def test_a_wandb_failure_costs_no_training_and_track_makes_up_for_it(overrides, 
     lab.track(tmp_path)
     (run,) = offline_runs(tmp_path).values()
     assert len(series(run, "train/loss")) == 3
+
+
+@pytest.mark.slow
+def test_an_audit_is_one_run_with_the_trainers_loss_and_the_change_at_each_step(tiny_model, tmp_path):
+    for step in (2, 4):
+        save_checkpoint(random_adapter(load(tiny_model), seed=step), tmp_path / "tuned", step)
+    audit = lab.audit(
+        tmp_path / "tuned", write_exam(tmp_path / "exam.csv"), locate=True, out=tmp_path / "run"
+    )
+    runs = offline_runs(audit.out)
+    assert sorted(runs) == ["summary", "tuned"]
+    assert series(runs["tuned"], "train/loss") == [(step, 1 / step) for step in (1, 2, 3, 4)]
+    for key in ("overconfidence_change", "drift", "temperature"):
+        expected = [(row["step"], row[key]) for row in audit.rows[:3]]
+        assert series(runs["tuned"], f"audit/exam/0shot-paren-plain/{key}") == expected
+    removed = runs["tuned"].summary["audit/exam/0shot-paren-plain/drift_removed/layer_0"]
+    assert removed == audit.rows[3]["drift_removed"]
+
+    shutil.rmtree(audit.out / "wandb")
+    assert lab.track(audit.out) == ["tuned", "summary"]
+    assert curves(offline_runs(audit.out)) == curves(runs)
