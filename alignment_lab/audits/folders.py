@@ -88,6 +88,10 @@ def holds_weights(folder: Path) -> bool:
     return any(any(folder.glob(name)) for name in names)
 
 
+def holds_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer_config.json", "tokenizer.json"))
+
+
 def is_whole(folder: Path) -> bool:
     """Whether the configuration and every file of weights are there, at their full length."""
     try:

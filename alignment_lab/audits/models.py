@@ -15,6 +15,7 @@ from alignment_lab.audits.start import Start
 from alignment_lab.config.recipe import ModelConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.model_source import ModelSource
+from alignment_lab.models.digests import tokenizer_digest
 from alignment_lab.models.files import explained, load_tokenizer
 from alignment_lab.models.loading import Model
 from alignment_lab.models.local import LocalScorer
@@ -58,6 +59,7 @@ class AuditedModels:
         self._tokenizer = tuned = base.tokenizer
         tuned.chat_template = tuned.chat_template or own.chat_template
         self.notes = list(_differences(own, tuned, chat))
+        self.same_chat_tokens = not chat or tokenizer_digest(own) == tokenizer_digest(tuned)
         own.chat_template = _template_for(own, tuned)
 
         self.start = LocalScorer(_WithTokenizer(base, own), start.adapter)

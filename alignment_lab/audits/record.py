@@ -25,6 +25,10 @@ class AuditRecord(BaseModel):
     """The options that give another command the final checkpoint and its base."""
     question_options: list[str] = []
     """The options that give it the same tasks and prompts."""
+    can_undo: bool = True
+    """Whether `calibrate --method undo` can give the same start the same prompts."""
+    tokenizer_copy: tuple[str, str] | None = None
+    """If the final checkpoint is a full model saved without a tokenizer: the start, and that checkpoint."""
     available: dict[str, int] = {}
     """How many questions each task has in all."""
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from alignment_lab import distributed
 from alignment_lab.audits.config import TASK, AuditConfig
 from alignment_lab.audits.fine_tune import FineTune, find_fine_tune
+from alignment_lab.audits.folders import holds_tokenizer
 from alignment_lab.audits.record import AuditRecord
 from alignment_lab.audits.start import Start, find_start
 from alignment_lab.config.keywords import (
@@ -34,6 +35,7 @@ from alignment_lab.runs.run import DEFAULT_ROOT, Run
 from alignment_lab.runs.training_record import trained_hashes
 
 if TYPE_CHECKING:
+    from alignment_lab.audits.models import AuditedModels
     from alignment_lab.report.audit_results import Audit
 
 _LOADING = ("device", "precision", "max_length", "token_budget", "trust_remote_code")
@@ -106,7 +108,7 @@ def audit(
     models = AuditedModels(fine_tune, start, of_start, run, loader.uses_chat)
     auditor, tuned = Auditor(run, fine_tune, models, eval_sets, loader.config), models.ref(None)
     fingerprint = auditor.fingerprint(loader.uses_chat) | loader.fingerprint(eval_sets)
-    record = _record(keywords, config, fine_tune, start, tasks, models.notes)
+    record = _record(keywords, config, fine_tune, start, tasks, models)
 
     def report() -> "Audit":
         if destination:
@@ -179,7 +181,7 @@ def _record(
     fine_tune: FineTune,
     start: Start,
     tasks: Sequence[Task],
-    notes: Sequence[str],
+    models: "AuditedModels",
 ) -> AuditRecord:
     """Gather what the report needs, with the options from which it builds the commands to run next."""
     unlabelled = [task.name for task in tasks if not task.labelled]
@@ -187,17 +189,22 @@ def _record(
         f"{name} has no answers. If it should, name their column with --column answer=NAME."
         for name in unlabelled
     ]
+    final = fine_tune.final
     once = dict.fromkeys(("limit", "locate", "locate_limit"))
     out = ["--out", str(keywords["out"])] if keywords["out"] else []
     return AuditRecord(
         loss=fine_tune.logged("loss"),
         eval_loss=fine_tune.logged("eval_loss"),
-        notes=[*fine_tune.notes, *start.notes, *notes, *missing],
+        notes=[*fine_tune.notes, *start.notes, *models.notes, *missing],
         limit=config.limit,
         fail_above=config.fail_above,
         command=[*_command({**keywords, **once}), *out],
         model_options=[*_model_options(fine_tune, start), *_options(keywords, _LOADING)],
         question_options=_question_options(keywords, config, tasks),
+        can_undo=models.same_chat_tokens and not start.adapter,
+        tokenizer_copy=None
+        if final.is_adapter or holds_tokenizer(final.folder)
+        else (start.model, str(final.folder)),
         available={task.name: len(task.questions) for task in tasks},
     )
 

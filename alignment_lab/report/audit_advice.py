@@ -10,6 +10,10 @@ from alignment_lab.audits.shifts import History
 from alignment_lab.report.audit_verdict import answers_moved, leading_metric, share_explained
 
 _MOST = 0.5
+_COPY_TOKENIZER = (
+    "import sys, transformers; "
+    "transformers.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+)
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,16 @@ def _repairs(histories: Sequence[History], record: AuditRecord) -> Iterator[Advi
     harmed = [each for each in histories if _needs_repair(each)]
     if not harmed:
         return
+    if record.tokenizer_copy:
+        reason = "Other commands need a tokenizer beside the weights. To save the start's there:"
+        yield Advice(reason, shlex.join(["python", "-c", _COPY_TOKENIZER, *record.tokenizer_copy]))
     calibrate = ["alignment-lab", "calibrate", *record.model_options, *record.question_options]
-    if all(answers_moved(each.final) and share_explained(each.final) >= _MOST for each in harmed):
+    if not record.can_undo:
+        yield Advice("To compare the methods that repair confidence, and save them:", shlex.join(calibrate))
+    elif all(answers_moved(each.final) and share_explained(each.final) >= _MOST for each in harmed):
         reason = "One temperature undoes most of the drift. To fit it without labels, and save it:"
         yield Advice(reason, shlex.join([*calibrate, "--method", "undo"]))
-    elif all(each.labelled for each in histories):
+    elif any(each.labelled for each in harmed):
         reason = "Matching the start with one temperature would not be enough. To compare the other methods:"
         yield Advice(reason, shlex.join(calibrate))
     else:

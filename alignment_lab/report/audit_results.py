@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import pandas as pd
 from markupsafe import Markup
 
 from alignment_lab.audits.record import AuditRecord
@@ -12,13 +13,15 @@ from alignment_lab.audits.shifts import History, histories
 from alignment_lab.errors import LabError
 from alignment_lab.eval.compare import analyse
 from alignment_lab.eval.results import Result
-from alignment_lab.report import gallery, markup
+from alignment_lab.models.parts import Part
+from alignment_lab.report import frames, gallery, markup
 from alignment_lab.report.audit_advice import Advice, advice
 from alignment_lab.report.audit_charts import audit_charts
 from alignment_lab.report.audit_tables import LEGEND, audit_tables, title
 from alignment_lab.report.audit_verdict import verdict
 from alignment_lab.report.cautions import cautions, sentences
 from alignment_lab.report.charts import Chart, charts_of
+from alignment_lab.report.checks import check_legends
 from alignment_lab.report.comparison import Comparison
 from alignment_lab.report.page import AuditOpening, AuditPart, html_page
 from alignment_lab.report.results import Results
@@ -80,7 +83,18 @@ class Audit(Results):
             parts += [table.text() for table in audit_tables(history)]
         # A command is not wrapped, so that it can be pasted.
         steps = (f"{markup.wrapped(each.reason)}\n  {each.command}".rstrip() for each in self.next_steps)
-        return markup.paragraphs([*parts, markup.wrapped(LEGEND), markup.warned(self.cautions), *steps])
+        return markup.paragraphs(
+            [*parts, *map(markup.wrapped, self._legends), markup.warned(self.cautions), *steps]
+        )
+
+    @property
+    def _legends(self) -> list[str]:
+        return [LEGEND, *check_legends(self.analysis.groups)]
+
+    def to_pandas(self) -> pd.DataFrame:
+        """Return `rows` as a flat DataFrame, in which `reverted` names the part that was put back."""
+        parts = (str(Part.from_json(row["reverted"])) if "reverted" in row else None for row in self.rows)
+        return frames.flat(self.rows).assign(reverted=list(parts))
 
     def _repr_html_(self) -> str:
         said = [paragraph for paragraphs in self.verdicts.values() for paragraph in paragraphs]
@@ -92,7 +106,9 @@ class Audit(Results):
         steps = [
             Markup("{}<br><code>{}</code>").format(each.reason, each.command) for each in self.next_steps
         ]
-        return markup.for_notebook([], said) + markup.for_notebook(tables, [LEGEND, *self.cautions, *steps])
+        return markup.for_notebook([], said) + markup.for_notebook(
+            tables, [*self._legends, *self.cautions, *steps]
+        )
 
 
 def publish_audit(results: Sequence[Result], run: Run, *, pdf: bool = False) -> Audit:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from alignment_lab.audits.shifts import History, Removal, Shift
+from alignment_lab.eval.pooling import Group
 from alignment_lab.report.audit_verdict import format_metric, leading_metric
+from alignment_lab.report.checks import check_tables
 from alignment_lab.report.markup import Table
 from alignment_lab.report.wording import metric_title, number, signed, task_title
 
@@ -32,7 +34,9 @@ def shown_metrics(history: History) -> list[str]:
 
 
 def audit_tables(history: History) -> list[Table]:
-    return [_step_table(history), *([_part_table(history.removals)] if history.removals else [])]
+    parts = [_part_table(history.removals)] if history.removals else []
+    checks = check_tables([Group([history.final.start]), Group([history.final.result])])
+    return [_step_table(history), *parts, *checks]
 
 
 def _step_table(history: History) -> Table:

@@ -4,7 +4,7 @@ import json
 import re
 import runpy
 import shlex
-import shutil
+import subprocess
 import sys
 
 import pytest
@@ -23,7 +23,9 @@ def run(*arguments):
 
 
 def suggested(output):
-    return [shlex.split(line)[1:] for line in output.splitlines() if line.startswith("  alignment-lab ")]
+    return [
+        shlex.split(line)[1:] for line in re.findall(r"^  (?:alignment-lab|python) .*", output, re.MULTILINE)
+    ]
 
 
 def test_the_pages_commands_lead_from_a_trl_script_to_a_verdict(tiny_model, tmp_path, monkeypatch):
@@ -59,12 +61,11 @@ def test_the_pages_commands_lead_from_a_trl_script_to_a_verdict(tiny_model, tmp_
 def test_the_suggested_commands_run_as_they_are_printed(answers, tiny_model, tmp_path):
     folder = tmp_path / "it's $mine"
     save_checkpoint(sharpened(tiny_model, 4), folder, 2)
-    for file in tiny_model.glob("tokenizer*"):
-        shutil.copy(file, folder / "checkpoint-2")
     questions = write_exam(tmp_path / "my exam.csv", 40, answers)
-    commands = suggested(
+    copy_tokenizer, *commands = suggested(
         run("audit", folder, "--base", tiny_model, "--task", questions, "--limit", 30).stdout
     )
+    subprocess.run([sys.executable, *copy_tokenizer], check=True)
     assert commands[0][0] == "calibrate" and commands[-1][-1] == "--locate"
     outputs = [run(*words, "--json") for words in commands]
     assert [each.exit_code for each in outputs] == [0] * len(commands)
