@@ -4,7 +4,6 @@ import json
 import re
 import runpy
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -58,14 +57,16 @@ def test_the_pages_commands_lead_from_a_trl_script_to_a_verdict(tiny_model, tmp_
 
 @pytest.mark.usefixtures("no_drawing")
 @pytest.mark.parametrize("answers", [True, False], ids=["answers", "no answers"])
-def test_the_suggested_commands_run_as_they_are_printed(answers, tiny_model, tmp_path):
+def test_the_suggested_commands_run_as_they_are_printed(answers, tiny_model, tmp_path, monkeypatch):
     folder = tmp_path / "it's $mine"
     save_checkpoint(sharpened(tiny_model, 4), folder, 2)
     questions = write_exam(tmp_path / "my exam.csv", 40, answers)
     copy_tokenizer, *commands = suggested(
         run("audit", folder, "--base", tiny_model, "--task", questions, "--limit", 30).stdout
     )
-    subprocess.run([sys.executable, *copy_tokenizer], check=True)
+    _, code, *arguments = copy_tokenizer
+    monkeypatch.setattr(sys, "argv", ["-c", *arguments])
+    exec(code, {})
     assert commands[0][0] == "calibrate" and commands[-1][-1] == "--locate"
     outputs = [run(*words, "--json") for words in commands]
     assert [each.exit_code for each in outputs] == [0] * len(commands)

@@ -80,7 +80,7 @@ def test_the_number_of_questions_needed_shows_the_change_about_four_times_in_fiv
     logits, answers = world(50_000)
     rng = np.random.default_rng(0)
     before = Scores(log_softmax(logits, axis=1), answers)
-    after = Scores(log_softmax(1.1 * logits + 0.5 * rng.normal(size=logits.shape), axis=1), answers)
+    after = Scores(log_softmax(1.05 * logits + 0.25 * rng.normal(size=logits.shape), axis=1), answers)
 
     def sample(count):
         index = rng.choice(len(answers), count, replace=False)
