@@ -87,6 +87,11 @@ class Auditor:
                     self.record(models.ref(final.step), results)
         return [*starts, *results]
 
+    def removed_steps(self) -> list[int]:
+        """List the steps whose results are kept although their checkpoints are gone."""
+        present = {each.step for each in self.fine_tune.checkpoints}
+        return sorted({each.model.step or 0 for each in self._stored() if each.model.step not in present})
+
     def measure(self, ref: ModelRef, scorer: LocalScorer, encoded: Sequence[EncodedEvalSet]) -> list[Result]:
         """Score one model, unless its predictions are stored, and compute its metrics."""
         evaluations = [Evaluation(self.run, ref, scorer, each) for each in encoded]

@@ -1,7 +1,7 @@
 """`alignment-lab audit`: did a fine-tune break calibration, at which step, and in which layers?"""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -35,7 +35,7 @@ from alignment_lab.runs.run import DEFAULT_ROOT, Run
 from alignment_lab.runs.training_record import trained_hashes
 
 if TYPE_CHECKING:
-    from alignment_lab.audits.models import AuditedModels
+    from alignment_lab.audits.scoring import Auditor
     from alignment_lab.report.audit_results import Audit
 
 _LOADING = ("device", "precision", "max_length", "token_budget", "trust_remote_code")
@@ -108,7 +108,6 @@ def audit(
     models = AuditedModels(fine_tune, start, of_start, run, loader.uses_chat)
     auditor, tuned = Auditor(run, fine_tune, models, eval_sets, loader.config), models.ref(None)
     fingerprint = auditor.fingerprint(loader.uses_chat) | loader.fingerprint(eval_sets)
-    record = _record(keywords, config, fine_tune, start, tasks, models)
 
     def report() -> "Audit":
         if destination:
@@ -121,7 +120,7 @@ def audit(
 
     with run.locked(tuned):
         run.begin(shlex.join(_command(keywords)), fingerprint)
-        distributed.on_main(lambda: record.save(run))
+        distributed.on_main(lambda: _record(keywords, config, start, tasks, auditor).save(run))
         try:
             results = auditor.score_checkpoints()
             if config.locate:
@@ -176,26 +175,17 @@ def _default_folder(path: PathLike, fine_tune: FineTune) -> Path:
 
 
 def _record(
-    keywords: Mapping[str, Any],
-    config: AuditConfig,
-    fine_tune: FineTune,
-    start: Start,
-    tasks: Sequence[Task],
-    models: "AuditedModels",
+    keywords: Mapping[str, Any], config: AuditConfig, start: Start, tasks: Sequence[Task], auditor: "Auditor"
 ) -> AuditRecord:
     """Gather what the report needs, with the options from which it builds the commands to run next."""
-    unlabelled = [task.name for task in tasks if not task.labelled]
-    missing = [
-        f"{name} has no answers. If it should, name their column with --column answer=NAME."
-        for name in unlabelled
-    ]
+    fine_tune, models = auditor.fine_tune, auditor.models
     final = fine_tune.final
     once = dict.fromkeys(("limit", "locate", "locate_limit"))
     out = ["--out", str(keywords["out"])] if keywords["out"] else []
     return AuditRecord(
         loss=fine_tune.logged("loss"),
         eval_loss=fine_tune.logged("eval_loss"),
-        notes=[*fine_tune.notes, *start.notes, *models.notes, *missing],
+        notes=[*fine_tune.notes, *start.notes, *models.notes, *_notes(tasks, auditor.removed_steps())],
         limit=config.limit,
         fail_above=config.fail_above,
         command=[*_command({**keywords, **once}), *out],
@@ -207,6 +197,14 @@ def _record(
         else (start.model, str(final.folder)),
         available={task.name: len(task.questions) for task in tasks},
     )
+
+
+def _notes(tasks: Sequence[Task], removed_steps: Sequence[int]) -> Iterator[str]:
+    if removed_steps:
+        steps = ", ".join(map(str, removed_steps))
+        yield f"The results of these steps are from an earlier audit, as their checkpoints are gone: {steps}."
+    for task in (each for each in tasks if not each.labelled):
+        yield f"{task.name} has no answers. If it should, name their column with --column answer=NAME."
 
 
 def _model_options(fine_tune: FineTune, start: Start) -> list[str]:

@@ -61,7 +61,7 @@ def test_a_second_audit_scores_only_what_is_new_and_keeps_what_was_rotated_away(
     second = lab.audit("tuned", exam, checkpoint_limit=5)
     assert scored == [("checkpoint-10", 16), ("checkpoint-8", 5)]
     assert steps(second) == [(0, 16), (2, 5), (4, 5), (6, 16), (8, 5), (10, 16)]
-    assert second.rows[1] == first.rows[1]
+    assert second.rows[1] == first.rows[1] and second.cautions[0].endswith("are gone: 2.")
     assert [row["final"] for row in second.rows[1:]] == [False] * 4 + [True]
     assert second.rows[3]["base"]["accuracy"] == second.rows[0]["accuracy"]
     assert lab.write_report(second.out).rows == second.rows
