@@ -30,7 +30,7 @@ def advice(histories: Sequence[History], record: AuditRecord) -> list[Advice]:
         found.append(Advice("To find the layers that carry the drift:", shlex.join(command)))
     return found or [
         Advice(
-            "These questions call for no repair. If training goes on, this scores only the new checkpoints:",
+            "No need for a repair is shown. If training goes on, this scores only the new checkpoints:",
             shlex.join([*record.command, "--limit", str(record.limit)]),
         )
     ]

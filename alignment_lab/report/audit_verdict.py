@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from alignment_lab.audits.power import (
     MOST_QUESTIONS,
-    SMALLEST_CHANGE,
     is_undecided,
     questions_needed,
     size_to_show,
@@ -109,24 +108,24 @@ def _side_effects(history: History) -> Iterator[str]:
         moved = capitalised(movement(metric, changes[metric]))
         yield f"{moved} {_span(changes[metric])}, by {_amount(changes[metric])}{_since(history, metric)}."
     if others := [each for each in metrics if not changes[each].direction]:
-        amounts = " or ".join(f"{metric_title(each)} ({_amount(changes[each])})" for each in others)
-        yield f"No change is shown in {amounts}."
+        amounts = [f"{metric_title(each)} ({_amount(changes[each])})" for each in others]
+        yield f"{capitalised(listed(amounts))} {'are' if others[1:] else 'is'} not shown to have changed."
 
 
 def _too_few(history: History) -> Iterator[str]:
     final = history.final
     metrics = (leading_metric(history), "accuracy", "nll", "ece", format_metric(history))
-    needs = []
+    needs: list[str] = []
     for metric in (each for each in metrics if each in final.changes and is_undecided(final.changes[each])):
-        count = questions_needed(final.pair, metric, final.changes[metric])
+        change = final.changes[metric]
+        count = questions_needed(final.pair, metric, change)
         number = f"about {count:,}" if count else f"over {MOST_QUESTIONS:,}"
-        needs.append(f"{number} for {size_to_show(final.changes[metric]):.2f} in {metric_title(metric)}")
-    if needs:
-        yield f"{questions([final.n])} {'are' if final.n > 1 else 'is'} too few to rule a change out."
-        yield (
-            f"To show one of the size seen, or of at least {SMALLEST_CHANGE}, four times in five, "
-            f"the number needed is {listed(needs)}."
+        needs.append(
+            f"{number}{'' if needs else ' questions'} for {size_to_show(change):.2f} in {metric_title(metric)}"
         )
+    if needs:
+        yield f"{questions([final.n])} {'are' if final.n > 1 else 'is'} too few to rule out a change."
+        yield f"Showing one would take {listed(needs)}."
 
 
 def _format_or_answers(history: History) -> Iterator[str]:

@@ -73,7 +73,7 @@ def test_too_few_questions_are_said_to_be_and_more_are_suggested():
     assert "20 questions are too few" in said(audit)
     (command,) = (each.command for each in audit.next_steps if "narrow" in each.reason)
     assert command.startswith("alignment-lab audit 'my folder' --limit ")
-    assert f"about {int(command.split()[-1]):,} for 0.02 in overconfidence" in said(audit)
+    assert f"about {int(command.split()[-1]):,} questions for 0.02 in overconfidence" in said(audit)
 
 
 def test_the_number_of_questions_needed_shows_the_change_about_four_times_in_five():
