@@ -1,18 +1,19 @@
 """About how many questions it would take to show a change that the present ones cannot."""
 
-from math import ceil
+from math import ceil, sqrt
 
 import numpy as np
 
 from alignment_lab.eval.estimators import Ece, Mean
+from alignment_lab.eval.intervals import NORMAL_95
 from alignment_lab.eval.paired import Change, Pair
 from alignment_lab.eval.registry import METRICS
 
 SMALLEST_CHANGE = 0.02
 """A change that is shown to be smaller than this counts as none."""
 MOST_QUESTIONS = 100_000
-# To be shown four times in five, a change must be 1.96 + 0.84 standard errors. A margin is 1.96 of them.
-_MARGINS_NEEDED = 2.80 / 1.96
+# To be shown four times in five, a change must exceed its margin by so many standard errors.
+_NORMAL_80 = 0.84
 _GROWTH = 1.15
 
 
@@ -42,7 +43,12 @@ def questions_needed(pair: Pair, metric: str, change: Change) -> int | None:
         index = np.arange(count) % present
         margins = estimator.change_margins([(pair.before.take(index), pair.after.take(index))])
         towards_zero = margins.below if change.value >= 0 else margins.above
-        return towards_zero * _MARGINS_NEEDED <= size_to_show(change)
+        if isinstance(estimator, Mean):
+            terms = np.asarray(estimator.terms(pair.after)) - np.asarray(estimator.terms(pair.before))
+            error = terms.std() / sqrt(count)
+        else:
+            error = towards_zero / NORMAL_95
+        return towards_zero + _NORMAL_80 * error <= size_to_show(change)
 
     too_few, enough = present, 2 * present
     while not suffices(enough):

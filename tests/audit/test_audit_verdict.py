@@ -78,9 +78,9 @@ def test_too_few_questions_are_said_to_be_and_more_are_suggested():
 
 def test_the_number_of_questions_needed_shows_the_change_about_four_times_in_five():
     logits, answers = world(50_000)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(2)  # The logits and the answers were drawn with the seeds 0 and 1.
     before = Scores(log_softmax(logits, axis=1), answers)
-    after = Scores(log_softmax(1.05 * logits + 0.25 * rng.normal(size=logits.shape), axis=1), answers)
+    after = Scores(log_softmax(1.1 * logits + 0.5 * rng.normal(size=logits.shape), axis=1), answers)
 
     def sample(count):
         index = rng.choice(len(answers), count, replace=False)
