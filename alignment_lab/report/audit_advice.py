@@ -61,12 +61,13 @@ def _repairs(histories: Sequence[History], record: AuditRecord) -> Iterator[Advi
 
 
 def _needs_repair(history: History) -> bool:
-    """Whether confidence is shown to have moved away from accuracy or, with no answers, to have moved."""
+    """Whether a change is shown that left confidence further from accuracy. With no answers, any will do."""
     changes = history.final.changes
     if not history.labelled:
         return answers_moved(history.final)
     gap = changes["overconfidence"]
-    is_further = bool(gap.direction) and abs(gap.after or 0.0) > abs(gap.before or 0.0)
+    has_moved = bool(gap.direction) or answers_moved(history.final)
+    is_further = has_moved and abs(gap.after or 0.0) > abs(gap.before or 0.0)
     return is_further or changes["nll"].direction > 0 or changes["ece"].direction > 0
 
 

@@ -191,9 +191,10 @@ def _sharpening(final: Shift) -> Change:
 
 def _since(history: History, metric: str) -> str:
     since, before = history.shown_since(metric)
+    doubt = " (it may have begun earlier)" if before and is_undecided(before.changes[metric]) else ""
     if since is history.final:
-        return f", shown at step {since.step} only" if before else ""
-    return f", shown from step {since.step} on"
+        return f", first shown at step {since.step}{doubt}" if before else ""
+    return f", shown from step {since.step} on{doubt}"
 
 
 def _span(change: Change) -> str:
