@@ -120,9 +120,8 @@ def _too_few(history: History) -> Iterator[str]:
         change = final.changes[metric]
         count = questions_needed(final.pair, metric, change)
         number = f"about {count:,}" if count else f"over {MOST_QUESTIONS:,}"
-        needs.append(
-            f"{number}{'' if needs else ' questions'} for {size_to_show(change):.2f} in {metric_title(metric)}"
-        )
+        unit = "" if needs else " questions"
+        needs.append(f"{number}{unit} for {size_to_show(change):.2f} in {metric_title(metric)}")
     if needs:
         yield f"{questions([final.n])} {'are' if final.n > 1 else 'is'} too few to rule out a change."
         yield f"Showing one would take {listed(needs)}."
