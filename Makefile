@@ -17,7 +17,7 @@ MMLU := $(if $(DATA),"eval.data.mmlu=$(DATA)")
 RUN_OF_RECIPE = $$($(LAB) where "$(RECIPE)" $(SET))
 
 .DEFAULT_GOAL := help
-.PHONY: help setup study data show $(SCHEMES) eval calibrate compare dry-run reproduce test test-quick lint bench gpu-check
+.PHONY: help setup study data show $(SCHEMES) eval audit calibrate compare dry-run reproduce test test-quick lint bench gpu-check
 
 help:
 	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
@@ -47,6 +47,11 @@ $(SCHEMES): setup
 ## eval        score the base model and the schemes trained so far
 eval: setup
 	@$(LAB) study $(STUDY) --no-train
+
+## audit       did a fine-tune break calibration? MODEL=DIR [BASE=ID] [DATA=MMLU_DIR] [ARGS="--locate"]
+audit: setup
+	@$(LAB) audit "$(or $(MODEL),$(error Give the fine-tune's folder: make audit MODEL=DIR))" \
+		$(call option,--base,$(BASE)) $(call option,--data,$(DATA)) $(call option,--out,$(OUT)) $(ARGS)
 
 ## calibrate   repair one scheme's final adapter post hoc [SCHEME=sft-choice]
 calibrate: setup

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from alignment_lab.calibration.calibrator import Calibrator
+    from alignment_lab.commands.audit import audit
     from alignment_lab.commands.calibrate import calibrate
     from alignment_lab.commands.calibrate_recipe import calibrate_recipe
     from alignment_lab.commands.compare import compare
@@ -20,17 +21,20 @@ if TYPE_CHECKING:
     from alignment_lab.commands.train import train
     from alignment_lab.errors import LabError
     from alignment_lab.eval.predictions import Predictions
+    from alignment_lab.report.audit_results import Audit
     from alignment_lab.report.comparison import Comparison
     from alignment_lab.report.results import Results
     from alignment_lab.training.callback import CalibrationCallback
 
 __all__ = [
+    "Audit",
     "CalibrationCallback",
     "Calibrator",
     "Comparison",
     "LabError",
     "Predictions",
     "Results",
+    "audit",
     "calibrate",
     "calibrate_recipe",
     "compare",
@@ -48,6 +52,8 @@ __all__ = [
 
 # Imported on first use, so that the package and its metrics load without torch.
 _HOMES = {
+    "Audit": "report.audit_results",
+    "audit": "commands.audit",
     "Calibrator": "calibration.calibrator",
     "calibrate": "commands.calibrate",
     "calibrate_recipe": "commands.calibrate_recipe",

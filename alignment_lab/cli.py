@@ -17,6 +17,7 @@ import alignment_lab as lab
 from alignment_lab import bundled, distributed
 from alignment_lab.cli_options import (
     StrictCommand,
+    audit_options,
     check_options,
     given,
     model_options,
@@ -45,6 +46,8 @@ _QUIET = {
     "WANDB_SILENT": "true",
     "WANDB_ERROR_REPORTING": "false",
 }
+
+_AUDIT_FAILED = 3  # 1 is an error, and 2 a mistake in the arguments.
 
 RecipeName = Annotated[
     str,
@@ -142,6 +145,34 @@ def evaluate(model: ModelName, out: Out = None, as_json: AsJson = False, **optio
     with redirect_stdout(sys.stderr):
         results = lab.evaluate(model, out=out, **given(options))
     _print_results(results, as_json)
+
+
+@app.command(cls=StrictCommand)
+@taking(
+    audit_options,
+    task_options,
+    check_options,
+    model_options,
+    without=("adapter", "adapter_scale", "endpoint"),
+)
+def audit(
+    path: Annotated[
+        str, Argument(metavar="PATH", help="A Trainer's output folder, a checkpoint, an adapter or a model.")
+    ],
+    out: Out = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Find out whether a fine-tune broke calibration, at which step, and in which layers.
+
+    Without --task and --limit, it is scored on 1,000 questions of MMLU. A file needs no answers.
+    """
+    with redirect_stdout(sys.stderr):
+        results = lab.audit(path, out=out, **given(options))
+    _print_results(results, as_json)
+    if results.failed:
+        print(*(f"Failed: {text}" for text in results.failures), sep="\n", file=sys.stderr)
+        raise typer.Exit(_AUDIT_FAILED)
 
 
 @app.command(cls=StrictCommand)

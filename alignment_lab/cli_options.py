@@ -103,14 +103,31 @@ def check_options(
     """The options that check whether a score is an artefact. Only the signature is used."""
 
 
-def taking(*groups: Command) -> Callable[[Command], Command]:
-    """Show Typer each group's options in place of the command's `**options`."""
+def audit_options(
+    base: Annotated[str | None, text("ID|DIR", "The starting model. An adapter names its own.")] = None,
+    base_revision: Annotated[str | None, text("REF", "Its branch, tag or commit.")] = None,
+    locate: Annotated[bool, Option("--locate", help="Find the layers that carry the drift.")] = False,
+    locate_limit: Annotated[int | None, text("N", "Questions for each part that is put back (100).")] = None,
+    fail_above: Annotated[
+        float | None, text("X", "Exit with code 3 if overconfidence is shown to have risen by more.")
+    ] = None,
+    checkpoint_limit: Annotated[
+        int | None, text("N", "Questions for earlier checkpoints (a quarter of --limit, at least 100).")
+    ] = None,
+) -> None:
+    """The options that only an audit has. Only the signature is used."""
+
+
+def taking(*groups: Command, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Show Typer each group's options, but for those in `without`, in place of the command's `**options`."""
 
     def extend(command: Command) -> Command:
         parameters = [
             each for function in (command, *groups) for each in signature(function).parameters.values()
         ]
-        named = [each for each in parameters if each.kind is not Parameter.VAR_KEYWORD]
+        named = [
+            each for each in parameters if each.kind is not Parameter.VAR_KEYWORD and each.name not in without
+        ]
         command.__signature__ = signature(command).replace(parameters=named)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in named}
         return command

@@ -48,7 +48,8 @@ def read_results(run: Run, only: Sequence[StoredRows] | None = None) -> list[Res
 
 def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFile]) -> Result:
     for key in _ALWAYS_DEFINED:
-        float(row[key])
+        if row["accuracy"] is not None or not METRICS[key].needs_answers:  # An audit may have no answers.
+            float(row[key])
     file = open_file(str(row["predictions"]))
     result = Result(
         replace(model, step=row["step"], variant=row["variant"] if "method" in row else model.variant),

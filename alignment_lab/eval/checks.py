@@ -101,16 +101,19 @@ class TextCheck:
             else:
                 agreeing += question.options[option] == question.options[predicted]
                 right += option == question.answer
-        return cls(*(Share(count, len(texts)) for count in (agreeing, unanswered, right)))
+        n = len(texts)
+        return cls(Share(agreeing, n), Share(unanswered, n), Share(right, n if scores.labelled else 0))
 
     def to_json(self) -> dict[str, Any]:
         counts = {"n_agreeing": self.agreement, "n_no_answer": self.no_answer, "n_right": self.accuracy}
-        return {"n": self.agreement.n} | {key: share.count for key, share in counts.items()}
+        return {"n": self.agreement.n} | {key: share.count for key, share in counts.items() if share.n}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         keys = ("n_agreeing", "n_no_answer", "n_right")
-        return cls(*(Share(int(stored[key]), int(stored["n"])) for key in keys))
+        return cls(
+            *(Share(int(stored[key]), int(stored["n"])) if key in stored else Share(0, 0) for key in keys)
+        )
 
 
 @dataclass(frozen=True)

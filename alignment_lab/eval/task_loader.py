@@ -32,6 +32,8 @@ class TaskLoader:
     wording: Wording = ENGLISH
     in_memory: "QuestionSource | None" = None
     """Questions that the caller passed as a table. The config then names this one task."""
+    labelled: bool | None = True
+    """None if a file of questions may have no answers."""
 
     @classmethod
     def of(cls, task: Any, keywords: Mapping[str, Any], command: str) -> Self:
@@ -115,5 +117,6 @@ class TaskLoader:
             config.data_for(entry),
             columns=config.columns,
             answer_base=config.answer_base,
+            labelled=self.labelled,
             encoding=config.encoding,
         )

@@ -57,10 +57,11 @@ class Model:
     """A causal language model on the hub or in a folder.
 
     `adapter` is not attached here. It supplies the tokenizer and chat template that were saved with it, and
-    decides whether a multimodal model loads whole or as its text model alone.
+    decides whether a multimodal model loads whole or as its text model alone. `tokenizer` is for a
+    checkpoint that may have been saved without one.
     """
 
-    def __init__(self, config: ModelConfig, adapter: Path | None = None) -> None:
+    def __init__(self, config: ModelConfig, adapter: Path | None = None, tokenizer: Any = None) -> None:
         self.settings, self.name, self._adapter = config, config.name, adapter
         self.device = devices.choose_device(config.device)
         self.budget = TokenBudget(config.token_budget)
@@ -69,7 +70,7 @@ class Model:
         self.config = self._load(AutoConfig)
         self._require_decoder()
         self.precision = Precision.choose(config.precision, self.device, stored_quantization(self.config))
-        self.tokenizer = load_tokenizer(self._source, self.commit, self._trusted, adapter)
+        self.tokenizer = tokenizer or load_tokenizer(self._source, self.commit, self._trusted, adapter)
         embedded = getattr(self.config.get_text_config(), "vocab_size", self.tokenizer.vocab_size)
         if self.tokenizer.vocab_size > embedded and not adapter:  # an adapter may bring larger embeddings
             raise LabError(

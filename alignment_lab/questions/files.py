@@ -57,10 +57,13 @@ def read_questions(
 
 
 def read_source(
-    source: QuestionSource, given: FileOptions, *, labelled: bool = True, quiet: bool = False
+    source: QuestionSource, given: FileOptions, *, labelled: bool | None = True, quiet: bool = False
 ) -> list[Question]:
-    """Read questions as `read_questions` does, but leave the id empty where the source has none."""
-    finder = ColumnFinder(given.columns, labelled)
+    """Read questions as `read_questions` does, but leave the id empty where the source has none.
+
+    With `labelled=None`, answers are read if any row has one.
+    """
+    finder = ColumnFinder(given.columns, labelled is not False)
     if isinstance(source, str | PathLike):
         name, rows = str(source), _file_rows(Path(source).expanduser(), finder, given.encoding)
     else:
@@ -69,6 +72,9 @@ def read_source(
     columns = [finder.find(row) for row in rows]
     texts = [_question_text(row, found) for row, found in zip(rows, columns, strict=True)]
     options = without_letters(read_options(rows, columns), texts)
+    if labelled is None:
+        cells = (_text(row, found.answer) for row, found in zip(rows, columns, strict=True))
+        labelled = any(each.scores for each in options) or any(cells)
     answers = _answers(rows, columns, options, given.answer_base) if labelled else [-1] * len(rows)
 
     spellings: dict[str, str] = {}  # 'Art' and 'art.' are one subject, spelled as in its first row.

@@ -56,6 +56,11 @@ class Task:
         """The line that the task adds below each question, if any."""
         return self.questions[0].instruction
 
+    @property
+    def labelled(self) -> bool:
+        """Whether its questions have answers."""
+        return self.questions[0].answer >= 0
+
     def keeping(self, questions: Iterable[Question]) -> "Task":
         """Keep only these questions, and remember the others so that seeded samples are not redrawn."""
         return replace(self, questions=tuple(questions), population=self.population or self.questions)

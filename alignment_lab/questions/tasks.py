@@ -42,20 +42,21 @@ def load_task(
     columns: Mapping[str, str] | None = None,
     answer_base: int | None = None,
     encoding: str | None = None,
+    labelled: bool | None = True,
 ) -> Task:
     """Load a task's questions and demonstrations.
 
     `task` is a shipped name, a task YAML, or anything that `read_questions` reads. Questions in memory make
     a task called "questions". `data` is the folder of the publisher's files, or its parent; without it they
     come from the hub. `columns`, `answer_base` and `encoding` describe a user's own files, and override what
-    their task YAML says.
+    their task YAML says. With `labelled=None`, a file or a table may have no answers.
     """
     given = FileOptions(columns or {}, answer_base, encoding)
     if not isinstance(task, str | PathLike):
-        return Task(memory.NAME, tuple(with_ids(read_source(task, given))))
+        return Task(memory.NAME, tuple(with_ids(read_source(task, given, labelled=labelled))))
     path = _locate(task)
     if not _is_yaml(path):
-        return Task(task_name(path), tuple(with_ids(read_source(path, given))))
+        return Task(task_name(path), tuple(with_ids(read_source(path, given, labelled=labelled))))
     defined = _open_yaml(path, given, is_shipped(task))
     definition = defined.definition
     question_files, demonstration_files = defined.scored_files(data)

@@ -51,8 +51,8 @@ def sentences(found: Sequence[Caution]) -> list[str]:
 
 def at_chance(metrics: Measurements) -> bool:
     """Return whether accuracy is not above chance, by a one-sided test at 1%."""
-    accuracy, chance = metrics["accuracy"] or 0.0, metrics["chance"] or 0.0
-    return accuracy <= chance + 2.33 * sqrt(chance * (1 - chance) / metrics.n)
+    accuracy, chance = metrics["accuracy"], metrics["chance"] or 0.0
+    return accuracy is not None and accuracy <= chance + 2.33 * sqrt(chance * (1 - chance) / metrics.n)
 
 
 def _of_task(task: TaskResults) -> Iterator[str]:

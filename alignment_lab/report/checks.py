@@ -74,7 +74,7 @@ def _crowded(groups: Sequence[Group]) -> Iterator[str]:
 
 def _worst_crowding(group: Group) -> Crowding | None:
     scores = (result.file.hashed.scores for result in group.results)
-    found = (crowding(each.predicted, each.answers) for each in scores)
+    found = (crowding(each.predicted, each.answers) for each in scores if each.labelled)
     return max(filter(None, found), key=lambda each: each.excess, default=None)
 
 
