@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field
 
+from alignment_lab import distributed
 from alignment_lab.config.keywords import config_of, model_config
 from alignment_lab.config.recipe import ModelConfig
 from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
+from alignment_lab.models.endpoint import Endpoint
 from alignment_lab.progress import say
 from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run
@@ -20,29 +22,55 @@ if TYPE_CHECKING:
     from alignment_lab.models.loading import Model
     from alignment_lab.models.scorer import Scorer
 
+# The keywords that say how to load weights, each with its default.
+_LOCAL_ONLY = {name: field.default for name, field in ModelConfig.model_fields.items() if name != "name"}
+_LOCAL_ONLY |= {"adapter": None, "adapter_scale": None, "tokenizer": None}
+
 
 class _Scale(Config):
     adapter_scale: Annotated[float, Field(ge=0, le=10)]
 
 
 @dataclass(frozen=True, eq=False)
-class OpenModel:
-    """A model whose small files have been read. Its weights load when something is first scored."""
+class AnyModel:
+    """A model that can be scored. Unless it is an `OpenModel`, it is behind a server."""
 
     ref: ModelRef
-    model: "Model"
     scorer: "Scorer"
+
+    @property
+    def precision(self) -> str:
+        """The name by which a calibrator records the precision."""
+        return self.scorer.precision
+
+    def release(self, keeping: "AnyModel") -> None:
+        """Free the weights' memory, unless `keeping` uses the same weights. A server has none here."""
+
+
+@dataclass(frozen=True, eq=False)
+class OpenModel(AnyModel):
+    """A model whose small files have been read. Its weights load when something is first scored."""
+
+    model: "Model"
+
+    @property
+    def precision(self) -> str:
+        return self.model.precision.name
+
+    def release(self, keeping: AnyModel) -> None:
+        if not (isinstance(keeping, OpenModel) and keeping.model is self.model):
+            self.model.release()
 
     def without_adapter(self) -> "OpenModel":
         """The base model, on the same weights in memory."""
         from alignment_lab.models.local import LocalScorer
 
-        return OpenModel(model_ref(self.model.name, None), self.model, LocalScorer(self.model))
+        return OpenModel(model_ref(self.model.name, None), LocalScorer(self.model), self.model)
 
 
 @dataclass(frozen=True, eq=False)
 class ModelSource:
-    """A hub name or a folder with perhaps an adapter, or else a model that is already in memory."""
+    """A hub name or a folder with perhaps an adapter, a model in memory, or a model behind a server."""
 
     config: ModelConfig
     adapter: Path | None = None
@@ -50,10 +78,15 @@ class ModelSource:
     tokenizer: Any = field(default=None, repr=False)
     scale: float = 1.0
     """The share of its strength at which the adapter is used."""
+    endpoint: Endpoint | None = None
 
     @classmethod
     def of(cls, model: Any, keywords: Mapping[str, Any], command: str) -> Self:
         """Check a command's `model`, and those of its keywords that say how to load it."""
+        if keywords.get("endpoint") is not None:
+            endpoint = Endpoint.checked(keywords["endpoint"])
+            _refuse_local_options(model, keywords)
+            return cls(model_config(model, keywords, command), endpoint=endpoint)
         tokenizer = keywords.get("tokenizer")
         adapter = Path(keywords["adapter"]).expanduser() if keywords.get("adapter") else None
         scale = _checked_scale(keywords.get("adapter_scale"), adapter)
@@ -73,8 +106,25 @@ class ModelSource:
         name = model.config.name_or_path or type(model).__name__
         return cls(model_config(name, keywords, command), adapter, model, tokenizer, scale)
 
+    def open_any(self, run: Run | None = None) -> AnyModel:
+        """Open local weights and check their device, or else connect to the server, which needs no torch."""
+        if self.endpoint is None:
+            opened = self.open(run)
+            opened.model.require_device()
+            return opened
+        from alignment_lab.eval.stored_check import served_weights
+        from alignment_lab.models.served import EndpointScorer
+        from alignment_lab.models.server import Server
+
+        scorer = EndpointScorer(Server(self.endpoint, self.config.name))
+        if run:
+            scorer.weights = served_weights(scorer, run)
+        return AnyModel(model_ref(scorer.name, None), scorer)
+
     def open(self, run: Run | None = None) -> OpenModel:
         """Read the configuration and the tokenizer. This is where torch is first imported."""
+        if self.endpoint:
+            raise LabError("This command needs the weights themselves. Leave out --endpoint.")
         from alignment_lab.models.loading import Model
         from alignment_lab.models.local import LocalScorer
 
@@ -93,7 +143,20 @@ class ModelSource:
         ref = model_ref(model.name, self.adapter)
         if self.scale != 1:
             ref = replace(ref, variant={**ref.variant, "adapter_scale": self.scale})
-        return OpenModel(ref, model, LocalScorer(model, self.adapter, self.scale))
+        return OpenModel(ref, LocalScorer(model, self.adapter, self.scale), model)
+
+
+def _refuse_local_options(model: Any, keywords: Mapping[str, Any]) -> None:
+    if not isinstance(model, str | Path):
+        raise LabError("With --endpoint, model is the name under which the server has it. Give that name.")
+    for name, default in _LOCAL_ONLY.items():
+        if keywords.get(name) is not None and keywords[name] != default:
+            raise LabError(
+                f"--{name.replace('_', '-')} says how to load a model here, and with --endpoint the server "
+                "has loaded it. Leave the option out, and set it where the server is started."
+            )
+    if distributed.count() > 1:
+        raise LabError("--endpoint needs only one process. Start it without torchrun or accelerate launch.")
 
 
 def _checked_scale(scale: Any, adapter: Path | None) -> float:
