@@ -9,6 +9,7 @@ from pydantic import Field
 
 from alignment_lab import distributed
 from alignment_lab.config.keywords import config_of, model_config
+from alignment_lab.config.prompt import Format
 from alignment_lab.config.recipe import ModelConfig
 from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
@@ -21,6 +22,7 @@ from alignment_lab.runs.training_record import TrainingRecord, model_ref
 if TYPE_CHECKING:
     from alignment_lab.models.loading import Model
     from alignment_lab.models.scorer import Scorer
+    from alignment_lab.models.served import EndpointScorer
 
 # The keywords that say how to load weights, each with its default.
 _LOCAL_ONLY = {name: field.default for name, field in ModelConfig.model_fields.items() if name != "name"}
@@ -33,7 +35,7 @@ class _Scale(Config):
 
 @dataclass(frozen=True, eq=False)
 class AnyModel:
-    """A model that can be scored. Unless it is an `OpenModel`, it is behind a server."""
+    """A model that can be scored, here or behind a server."""
 
     ref: ModelRef
     scorer: "Scorer"
@@ -43,8 +45,21 @@ class AnyModel:
         """The name by which a calibrator records the precision."""
         return self.scorer.precision
 
+    def resume_in(self, folder: Path, format: Format) -> None:
+        """Prepare to go on with the unfinished answers in `folder`. Local weights have their digest."""
+
     def release(self, keeping: "AnyModel") -> None:
         """Free the weights' memory, unless `keeping` uses the same weights. A server has none here."""
+
+
+@dataclass(frozen=True, eq=False)
+class ServedModel(AnyModel):
+    scorer: "EndpointScorer"
+
+    def resume_in(self, folder: Path, format: Format) -> None:
+        from alignment_lab.eval.stored_check import resumed_weights
+
+        self.scorer.weights = resumed_weights(self.scorer, folder, format)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +121,12 @@ class ModelSource:
         name = model.config.name_or_path or type(model).__name__
         return cls(model_config(name, keywords, command), adapter, model, tokenizer, scale)
 
+    def beside(self, other: "ModelSource", opened: AnyModel) -> Self:
+        """Take this model from the server of `other` if that lists its name, as it does an adapter's base."""
+        is_listed = isinstance(opened, ServedModel) and self.config.name in opened.scorer.server.contexts
+        is_files = self.module is not None or self.config.revision
+        return replace(self, endpoint=other.endpoint) if is_listed and not is_files else self
+
     def open_any(self, run: Run | None = None) -> AnyModel:
         """Open local weights and check their device, or else connect to the server, which needs no torch."""
         if self.endpoint is None:
@@ -119,7 +140,7 @@ class ModelSource:
         scorer = EndpointScorer(Server(self.endpoint, self.config.name))
         if run:
             scorer.weights = served_weights(scorer, run)
-        return AnyModel(model_ref(scorer.name, None), scorer)
+        return ServedModel(model_ref(scorer.name, None), scorer)
 
     def open(self, run: Run | None = None) -> OpenModel:
         """Read the configuration and the tokenizer. This is where torch is first imported."""

@@ -1,14 +1,19 @@
 """Checking a run's stored scores against a server, whose model's name does not identify its weights."""
 
+from pathlib import Path
+
 import numpy as np
 
+from alignment_lab.config.prompt import Format
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.hashing import digest
+from alignment_lab.models.probe import Probe
 from alignment_lab.models.served import EndpointScorer
 from alignment_lab.progress import say
 from alignment_lab.questions.encoded import EncodedQuestion
 from alignment_lab.questions.question import Question
 from alignment_lab.runs.run import Run
+from alignment_lab.storage import stored_json, write_json
 
 QUESTIONS_CHECKED = 4
 TOLERANCE = 0.05
@@ -32,6 +37,20 @@ def served_weights(scorer: EndpointScorer, run: Run) -> str:
         f"log-probabilities differ by {min(differences.values()):.2f}. It is scored again, as another model."
     )
     return f"{scorer.settings}-{digest(scorer.weights, differences)}"
+
+
+def resumed_weights(scorer: EndpointScorer, folder: Path, format: Format) -> str:
+    """Name the weights as the job that left `folder` did, if the server still answers as it did then."""
+    path, probe = folder / "server.json", Probe.of(scorer, format)
+    if probe and path.is_file():
+        with stored_json(path) as content:
+            weights, earlier = str(content["weights"]), Probe.model_validate(content["probe"])
+        if weights.startswith(scorer.settings) and earlier.distance(probe) <= TOLERANCE:
+            return weights
+    weights = f"{scorer.settings}-{digest(scorer.weights, probe and probe.model_dump())}"
+    if probe:
+        write_json(path, {"weights": weights, "probe": probe.model_dump()})
+    return weights
 
 
 def _difference(scorer: EndpointScorer, stored: Predictions) -> float:

@@ -8,6 +8,8 @@ from urllib.parse import urlsplit
 from alignment_lab.errors import LabError
 
 KEY_VARIABLE = "ALIGNMENT_LAB_API_KEY"
+SERVED = "served"
+"""In place of the precision and the digests, which a server does not tell."""
 _OPENAI = "https://api.openai.com/v1"
 _EXAMPLE = "http://127.0.0.1:8080/v1"
 

@@ -11,6 +11,7 @@ import numpy as np
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
+from alignment_lab.models.endpoint import SERVED
 from alignment_lab.models.probe import ROUNDING
 from alignment_lab.models.replies import TopTokens
 from alignment_lab.models.scorer import LetterScores
@@ -22,9 +23,9 @@ from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.questions.prompts import IDENTIFIER
 from alignment_lab.questions.question import LETTERS
 from alignment_lab.questions.tokens import Ids
+from alignment_lab.questions.written import MAX_NEW_TOKENS
 
 CONCURRENT_REQUESTS = 8
-SERVED = "served"
 
 T = TypeVar("T")
 
@@ -101,6 +102,21 @@ class EndpointScorer:
                 encoded, items=tuple(each.item for each in readings), skipped=(*encoded.skipped, *too_long)
             ),
         )
+
+    def generate(self, encoded: EncodedEvalSet, advance: Advance = lambda _: None) -> list[str]:
+        """Return what the model writes greedily. A question that is too long for it gets no text."""
+        prompts = self.prompts(encoded.prompt)
+        spelling = prompts.spelling(encoded.prompt)
+
+        def write(item: EncodedQuestion, tokens: int = MAX_NEW_TOKENS) -> str:
+            try:
+                return self.server.greedy_text(prompts.request(item, (), spelling), tokens)
+            except PromptTooLong:  # vLLM wants room for every token, and the prompt is to stay as scored.
+                if tokens <= len(spelling.answers.paths[0]):
+                    raise
+                return write(item, max(tokens // 2, len(spelling.answers.paths[0])))
+
+        return [text or "" for text in self._ask_all(encoded, write, advance)]
 
     def read(self, item: EncodedQuestion, prompt: PromptConfig, spelling: Spelling) -> Reading:
         """Score one prompt as it is."""

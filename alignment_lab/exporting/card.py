@@ -8,8 +8,8 @@ from jinja2 import Environment, StrictUndefined
 
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator
 from alignment_lab.config.wording import TOPIC
-from alignment_lab.export.client_prompt import ClientPrompt
-from alignment_lab.export.record import ExportRecord
+from alignment_lab.exporting.client_prompt import ClientPrompt
+from alignment_lab.exporting.record import ExportRecord
 from alignment_lab.questions.question import LETTERS
 
 _TEMPLATE = Path(__file__).with_name("card.md.jinja")

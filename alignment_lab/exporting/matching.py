@@ -1,5 +1,6 @@
 """Fitting a calibrator to an exported or a served model, so that its temperature is applied exactly once."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,10 +8,11 @@ from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.methods import Temperature, temperature_of
 from alignment_lab.errors import LabError
 from alignment_lab.eval.model_source import AnyModel, ModelSource, OpenModel
-from alignment_lab.export.record import CALIBRATOR, file_of, record_of
+from alignment_lab.exporting.record import CALIBRATOR, file_of, record_of
 from alignment_lab.models.probe import ROUNDING, Probe
 from alignment_lab.models.scorer import Scorer
 from alignment_lab.progress import say
+from alignment_lab.questions.question import Question
 
 
 def load_calibrator(given: str | Path | Calibrator | None, source: ModelSource) -> Calibrator:
@@ -52,9 +54,9 @@ def matched(calibrator: Calibrator, opened: AnyModel, force: bool) -> Calibrator
     return _meant_for(calibrator, weights=opened.scorer.weights, adapter=None, adapter_scale=1.0)
 
 
-def require_foldable_options(opened: AnyModel, options: int) -> None:
+def require_foldable_options(opened: AnyModel, questions: Sequence[Question]) -> None:
     """Refuse questions with letters for which an export's temperature is not exact."""
-    name = opened.scorer.name
+    name, options = opened.scorer.name, max(len(question.options) for question in questions)
     record = record_of(name, None) if Path(name).expanduser().is_dir() else None
     if record and options > record.options:
         raise LabError(

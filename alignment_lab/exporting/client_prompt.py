@@ -29,6 +29,7 @@ class ClientPrompt:
     """The tokenizer's keywords."""
     letter_ids: list[int]
     letter_tokens: list[str]
+    shots: int
     subject: str
     """The subject whose demonstrations are shown, if each has its own."""
 
@@ -37,9 +38,10 @@ class ClientPrompt:
         paths = _foldable_paths(meant_for, tokenizer)
         subject = min(meant_for.demonstrations, default=WHOLE_TASK) if meant_for.shots else WHOLE_TASK
         question = Question("", _QUESTION, (_FIRST, _SECOND), 0, subject)
+        shown = meant_for.demonstrations.get(subject, [])[: meant_for.shots]
         turns = conversation(
             question.with_instruction(meant_for.task_instruction()),
-            meant_for.demonstrations.get(subject, [])[: meant_for.shots],
+            shown,
             meant_for.format,
             meant_for.topic,
             meant_for.wording,
@@ -57,6 +59,7 @@ class ClientPrompt:
             encoding,
             ids,
             tokenizer.convert_ids_to_tokens(ids),
+            len(shown),
             subject,
         )
 

@@ -15,10 +15,10 @@ from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator
 from alignment_lab.errors import LabError
 from alignment_lab.eval.metrics import Floats
 from alignment_lab.eval.model_source import ModelSource, OpenModel
-from alignment_lab.export.card import Card
-from alignment_lab.export.client_prompt import ClientPrompt
-from alignment_lab.export.matching import with_folded
-from alignment_lab.export.record import CALIBRATOR, CARD, ExportRecord, file_of, record_of
+from alignment_lab.exporting.card import Card
+from alignment_lab.exporting.client_prompt import ClientPrompt
+from alignment_lab.exporting.matching import with_folded
+from alignment_lab.exporting.record import CALIBRATOR, CARD, ExportRecord, file_of, record_of
 from alignment_lab.models.devices import device_map
 from alignment_lab.models.folding import fold_temperature, merge
 from alignment_lab.models.loading import Model, transient_bars
