@@ -1,6 +1,6 @@
 """From a model as the user gave it to something that scores, checked against what the run knows of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -10,8 +10,8 @@ from pydantic import Field
 from alignment_lab import distributed
 from alignment_lab.config.keywords import config_of, model_config
 from alignment_lab.config.prompt import Format
-from alignment_lab.config.recipe import Distinct, ModelConfig, NotEmpty
-from alignment_lab.config.schema import Config, Several
+from alignment_lab.config.recipe import ModelConfig
+from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
 from alignment_lab.models.endpoint import Endpoint
 from alignment_lab.progress import say
@@ -44,9 +44,6 @@ class AnyModel:
     def precision(self) -> str:
         """The name by which a calibrator records the precision."""
         return self.scorer.precision
-
-    def at_scale(self, scale: float) -> "AnyModel":
-        raise LabError("A server's adapter cannot be scaled from here. Leave out --adapter-scale.")
 
     def resume_in(self, folder: Path, format: Format) -> None:
         """Prepare to go on with the unfinished answers in `folder`. Local weights have their digest."""
@@ -84,13 +81,6 @@ class OpenModel(AnyModel):
         from alignment_lab.models.local import LocalScorer
 
         return OpenModel(model_ref(self.model.name, None), LocalScorer(self.model), self.model)
-
-    def at_scale(self, scale: float) -> "OpenModel":
-        """The same adapter at another strength, on the same weights in memory."""
-        from alignment_lab.models.local import LocalScorer
-
-        ref = replace(self.ref, variant={**self.ref.variant, "adapter_scale": scale})
-        return OpenModel(ref, LocalScorer(self.model, self.ref.adapter, scale), self.model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,16 +165,6 @@ class ModelSource:
         if self.scale != 1:
             ref = replace(ref, variant={**ref.variant, "adapter_scale": self.scale})
         return OpenModel(ref, LocalScorer(model, self.adapter, self.scale), model)
-
-
-class _Scales(Config):
-    adapter_scale: Annotated[Several[Annotated[float, Field(ge=0, le=10)]], NotEmpty, Distinct]
-
-
-def adapter_scales(given: Any) -> Sequence[float | None]:
-    if given is None:
-        return [None]
-    return config_of(_Scales, {"adapter_scale": given}, "--adapter-scale").adapter_scale
 
 
 def _refuse_local_options(model: Any, keywords: Mapping[str, Any]) -> None:
