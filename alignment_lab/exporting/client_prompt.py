@@ -64,7 +64,9 @@ class ClientPrompt:
         )
 
     def text(self, question: str, options: Sequence[str]) -> str:
-        lines = (f"{self.label.format(letter)}{option}\n" for letter, option in zip(LETTERS, options, strict=False))
+        lines = (
+            f"{self.label.format(letter)}{option}\n" for letter, option in zip(LETTERS, options, strict=False)
+        )
         return self.before + question + self.between + "".join(lines) + self.after
 
 

@@ -40,8 +40,10 @@ class Exporter:
     temperature: float
     prompt: ClientPrompt
 
-    def write(self, folder: Path, name: str, questions: Sequence[Question], expected: Sequence[Floats]) -> float:
-        """Fill `folder`, and return the largest difference from the `expected` probabilities of `questions`."""
+    def write(
+        self, folder: Path, name: str, questions: Sequence[Question], expected: Sequence[Floats]
+    ) -> float:
+        """Fill `folder`, and return how far its answers to `questions` are from the `expected` ones."""
         model = self.opened.model
         earlier = record_of(model.name, model.commit)
         total = self.temperature * (earlier.total_temperature if earlier else 1)
@@ -119,7 +121,9 @@ class Exporter:
         calibrator = with_folded(self.calibrator, self.temperature)
         meant_for = calibrator.meant_for
         shown = {
-            subject: [replace(question, id=str(at)) for at, question in enumerate(questions[: meant_for.shots])]
+            subject: [
+                replace(question, id=str(at)) for at, question in enumerate(questions[: meant_for.shots])
+            ]
             for subject, questions in meant_for.demonstrations.items()
             if meant_for.shots
         }

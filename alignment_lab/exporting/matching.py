@@ -76,7 +76,9 @@ def with_folded(calibrator: Calibrator, temperature: float) -> Calibrator:
             )
         fits[subject] = fit.model_copy(update={"temperature": fit.temperature / temperature})
     probe = calibrator.meant_for.probe
-    return _meant_for(calibrator, probe=probe and probe.with_folded(temperature)).model_copy(update={"fits": fits})
+    return _meant_for(calibrator, probe=probe and probe.with_folded(temperature)).model_copy(
+        update={"fits": fits}
+    )
 
 
 def _for_server(calibrator: Calibrator, scorer: Scorer, force: bool) -> Calibrator:

@@ -26,7 +26,9 @@ def merge(model: PreTrainedModel, saved: SavedAdapter) -> None:
         try:
             adapted.merge_and_unload(safe_merge=True)
         except (ValueError, RuntimeError, NotImplementedError) as error:
-            raise LabError(f"{saved.folder} cannot be merged: {error} Use predict with the adapter.") from error
+            raise LabError(
+                f"{saved.folder} cannot be merged: {error} Use predict with the adapter."
+            ) from error
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if head.weight is not embeddings.weight:
         _untie(model)

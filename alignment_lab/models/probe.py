@@ -53,7 +53,7 @@ class Probe(Config):
         return self.model_copy(update={"letter_logprobs": values, "folded": self.folded * temperature})
 
     def distance(self, other: "Probe") -> float:
-        """Return the mean difference between the letters' logits, at the scale they had before any folding."""
+        """Return the mean difference between the letters' logits, at their scale before any folding."""
         differences = np.array(self.letter_logprobs) - np.array(other.letter_logprobs)
         known = self._listed() & other._listed()
         known[known.sum(axis=1) < 2] = False

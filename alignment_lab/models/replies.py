@@ -29,7 +29,9 @@ class TopTokens:
         """Read a completion for which `asked` tokens were requested. None if it has no log-probabilities."""
         try:
             sampled, listed = _listed(reply["choices"][0]["logprobs"])
-            ranked = sorted(((token_text(token), float(value)) for token, value in listed), key=lambda p: -p[1])
+            ranked = sorted(
+                ((token_text(token), float(value)) for token, value in listed), key=lambda p: -p[1]
+            )
         except (LookupError, TypeError, ValueError, AttributeError):
             return None
         ranked = [(token, value) for token, value in ranked if isnan(value) or value > _LOWEST]
@@ -59,7 +61,7 @@ class TopTokens:
         return self.spelling(token) in self.logprobs
 
     def bounded(self, tokens: Sequence[str]) -> list[float]:
-        """Return each token's log-probability. The missing ones share the most that they can have together."""
+        """Return each token's log-probability. Those not listed share the most that they can have."""
         missing = sum(not self.lists(token) for token in tokens)
         rest = max(1 - sum(map(exp, self.logprobs.values())), _ROUNDING)
         # Just under the cutoff, so that a missing letter never ties with a listed one.

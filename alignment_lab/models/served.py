@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -132,14 +133,11 @@ class EndpointScorer:
     ) -> list[T | None]:
         """Ask in the order of the prompts' text, so that the server's cache holds each one's prefix."""
         items, found = sorted(encoded.items, key=lambda item: item.prompt), {}
-        pool = ThreadPoolExecutor(CONCURRENT_REQUESTS)
-        try:
-            replies = pool.map(lambda item: self._shortening(item, encoded.eval_set, ask), items)
-            for item, reply in zip(items, replies, strict=True):
+        with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:  # On an error, `map` cancels what is waiting.
+            shortening = partial(self._shortening, eval_set=encoded.eval_set, ask=ask)
+            for item, reply in zip(items, pool.map(shortening, items), strict=True):
                 found[item.question.id] = reply
                 advance(1)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
         self._require_same_weights()
         return [found[item.question.id] for item in encoded.items]
 
@@ -202,7 +200,9 @@ def _reading(
     joint, identifier = [along(path) for path in paths], 0.0
     if has_identifier and spelling.answers.first_merged < len(paths):
         merged = spelling.answers.paths[spelling.answers.first_merged]
-        pooled = _pooled(after[merged[:-1]], texts[merged[-1]][:-1], [texts[t] for t in following[merged[:-1]]])
+        pooled = _pooled(
+            after[merged[:-1]], texts[merged[-1]][:-1], [texts[t] for t in following[merged[:-1]]]
+        )
         identifier = along(merged[:-1]) + pooled
     elif has_identifier:
         identifier = along(paths[0][:-1])

@@ -75,7 +75,9 @@ class TokenPrompts:
         except LabError as error:
             raise LabError(f"The chat style needs the served model's tokenizer. {remedy}\n{error}") from error
         if server.greeting.distance(server.next_tokens(tokenizer.encode(GREETING))) > ROUNDING:
-            raise LabError(f"{server.url} does not encode text as the tokenizer of {server.name} does. {remedy}")
+            raise LabError(
+                f"{server.url} does not encode text as the tokenizer of {server.name} does. {remedy}"
+            )
         return tokenizer
 
     def spelling(self, prompt: PromptConfig) -> Spelling:

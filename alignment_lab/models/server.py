@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import product
+from json import JSONDecodeError
 from typing import Any
 
 import openai
@@ -77,21 +78,21 @@ class Server:
 
     def _complete(self, prompt: Prompt, **parameters: Any) -> Any:
         unfiltered = {"top_p": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
-        with self._explained():
-            reply = self._client.completions.with_raw_response.create(
-                model=self.name, prompt=prompt, extra_body=self._extras, **unfiltered, **parameters
-            )
-        try:
-            return reply.http_response.json()
-        except ValueError:
-            raise LabError(f"{self.url} does not reply in JSON. Check that the URL ends in /v1.") from None
+        body = {"model": self.name, "prompt": prompt, **unfiltered, **self._extras, **parameters}
+        reply = None
+        with self._explained(), suppress(JSONDecodeError):
+            # Not `completions.create`, which is deprecated and knows only one shape of reply.
+            reply = self._client.post("/completions", body=body, cast_to=object)
+        if not isinstance(reply, dict):
+            raise LabError(f"{self.url} does not reply in JSON. Check that the URL ends in /v1.")
+        return reply
 
     def _list_models(self) -> dict[str, int]:
         """Make first contact, with no retries, so that a server that is down is reported at once."""
         client = self._client.with_options(max_retries=0, timeout=CONTACT_SECONDS)
         try:
-            listed = client.models.with_raw_response.list().http_response.json()["data"]
-            return {str(model["id"]): _stated_context(model) for model in listed}
+            listed: Any = client.get("/models", cast_to=object)
+            return {str(model["id"]): _stated_context(model) for model in listed["data"]}
         except openai.APIConnectionError as error:
             raise LabError(
                 f"{self.url} does not answer ({self._cause(error)}). Check that the server is running, and "

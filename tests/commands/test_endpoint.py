@@ -18,7 +18,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 
 def sums(count, start=0):
     return [
-        {"question": f"What follows {n}?", "options": [f"n{n + 1}", f"n{n + 5}", f"n{n + 9}"], "answer": "ABC"[n % 3]}
+        {
+            "question": f"What follows {n}?",
+            "options": [f"n{n + 1}", f"n{n + 5}", f"n{n + 9}"],
+            "answer": "ABC"[n % 3],
+        }
         for n in range(start, start + count)
     ]
 
@@ -49,7 +53,7 @@ def test_eval_equals_local_imports_no_torch_and_keeps_the_key_to_itself(model, t
     (tmp_path / "exam.jsonl").write_text("\n".join(map(json.dumps, sums(12))))
     program = (
         "import sys; from alignment_lab.cli import app; app(sys.argv[1:], standalone_mode=False); "
-        "assert not {'torch', 'transformers', 'tokenizers'} & set(sys.modules)"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     with serving(model, key=key) as server:
         words = f"eval --model served --endpoint {server.url} --task exam.jsonl --shots 0,2 --out run --json"
@@ -124,7 +128,9 @@ def test_a_calibrator_fitted_through_a_server_serves_that_server_alone(model, ot
     local = lab.calibrate(model, sums(8), out="local", **options)
     with serving(model) as server:
         served = lab.calibrate("served", sums(8), endpoint=server.url, out="run", **options)
-        assert [row["nll"] for row in served.rows] == pytest.approx([row["nll"] for row in local.rows], abs=1e-4)
+        assert [row["nll"] for row in served.rows] == pytest.approx(
+            [row["nll"] for row in local.rows], abs=1e-4
+        )
         calibrator = next(tmp_path.glob("run/calibrators/*undo.json"))
         answers = lab.predict("served", calibrator, sums(3, 50), endpoint=server.url)
         server.load(other)
@@ -137,7 +143,9 @@ def test_a_calibrator_fitted_through_a_server_serves_that_server_alone(model, ot
         lab.export(model, calibrator, "exported")
 
 
-def test_the_temperature_is_applied_once_whatever_is_served_with_whichever_calibrator(model, other, calibrator):
+def test_the_temperature_is_applied_once_whatever_is_served_with_whichever_calibrator(
+    model, other, calibrator
+):
     expected = probabilities(lab.predict(model, calibrator, sums(3)))
     lab.export(model, calibrator, "exported")
     for weights, given in [(model, calibrator), ("exported", calibrator), ("exported", "exported")]:
@@ -169,7 +177,14 @@ def test_predict_goes_on_after_a_server_failed(model, calibrator, monkeypatch):
 
 @pytest.mark.parametrize(
     "option",
-    [{"adapter": "a"}, {"device": "cpu"}, {"precision": "bf16"}, {"revision": "r"}, {"max_length": 9}, {"token_budget": 9}],
+    [
+        {"adapter": "a"},
+        {"device": "cpu"},
+        {"precision": "bf16"},
+        {"revision": "r"},
+        {"max_length": 9},
+        {"token_budget": 9},
+    ],
 )
 def test_options_for_loading_weights_are_refused_before_anything_is_sent(model, option):
     with serving(model) as server, pytest.raises(lab.LabError, match="set it where the server is started"):

@@ -46,7 +46,11 @@ FAMILIES = {
 
 def exam(count, start=0):
     return [
-        {"question": f"What follows {n}?", "options": [f"n{n + 1}", f"n{n + 5}", f"n{n + 9}"], "answer": "ABC"[n % 3]}
+        {
+            "question": f"What follows {n}?",
+            "options": [f"n{n + 1}", f"n{n + 5}", f"n{n + 9}"],
+            "answer": "ABC"[n % 3],
+        }
         for n in range(start, start + count)
     ]
 
@@ -108,7 +112,12 @@ def test_predict_applies_the_temperature_once_with_either_calibrator_or_none(tin
     lab.export(tiny_model, calibrator, "exported", adapter=adapter)
     shutil.copytree("exported", "copy")
     Path("copy/config.json").write_text(Path("copy/config.json").read_text() + "\n")
-    for model, given in [("exported", None), ("exported", "exported"), ("exported", calibrator), ("copy", None)]:
+    for model, given in [
+        ("exported", None),
+        ("exported", "exported"),
+        ("exported", calibrator),
+        ("copy", None),
+    ]:
         (answer,) = lab.predict(model, given, NEW)
         assert answer["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
         assert (answer["answer_set"], answer["abstain"]) == (expected["answer_set"], expected["abstain"])
@@ -124,7 +133,12 @@ def test_the_card_has_a_client_that_works_and_the_folder_holds_nothing_private(t
     assert client("exported") == pytest.approx(predicted(tiny_model, calibrator, adapter=adapter), abs=1e-5)
     card, fitted = Path("exported/README.md").read_text(), lab.Calibrator.load(calibrator)
     letter = AutoTokenizer.from_pretrained(tiny_model).convert_tokens_to_ids("C")
-    for text in ("Renormalise", "1 / T = 0.4", f"| C | `C` | {letter} |", f"| ECE | {fitted.measured.ece:.3f} |"):
+    for text in (
+        "Renormalise",
+        "1 / T = 0.4",
+        f"| C | `C` | {letter} |",
+        f"| ECE | {fitted.measured.ece:.3f} |",
+    ):
         assert text in card
     assert f"threshold **{fitted.threshold.confidence}**" in card
     for file in Path("exported").iterdir():
@@ -159,7 +173,9 @@ def test_a_bf16_checkpoint_is_merged_and_saved_in_fp32(byte_level, tmp_path):
     model = save_model(tmp_path / "base", byte_level, dtype=torch.bfloat16, **TIED)
     calibrator = calibrated(model, precision="bf16")
     lab.export(model, calibrator, "exported")
-    assert client("exported") == pytest.approx(predicted(model, calibrator, precision="fp32", force=True), abs=1e-5)
+    assert client("exported") == pytest.approx(
+        predicted(model, calibrator, precision="fp32", force=True), abs=1e-5
+    )
 
 
 def test_what_cannot_be_folded_or_is_another_model_is_refused(tiny_model, tuned):
@@ -174,11 +190,15 @@ def test_what_cannot_be_folded_or_is_another_model_is_refused(tiny_model, tuned)
         ({}, {"adapter_scale": 1}, "adapter: fitted for"),
     ]:
         with pytest.raises(lab.LabError, match=message):
-            lab.export(tiny_model, fitted.model_copy(update=changes), "exported", **{"adapter": adapter} | options)
+            lab.export(
+                tiny_model, fitted.model_copy(update=changes), "exported", **{"adapter": adapter} | options
+            )
     assert not list(Path().iterdir())
 
 
-def test_a_fold_that_is_not_exact_leaves_no_folder_and_keeps_an_earlier_export(tiny_model, tuned, monkeypatch):
+def test_a_fold_that_is_not_exact_leaves_no_folder_and_keeps_an_earlier_export(
+    tiny_model, tuned, monkeypatch
+):
     adapter, calibrator = tuned
     lab.export(tiny_model, calibrator, "earlier", adapter=adapter)
     before = {file: file.read_bytes() for file in Path("earlier").iterdir()}

@@ -52,7 +52,9 @@ def test_served_scores_equal_local_ones_with_every_tokenizer_format_and_style(to
     with serving(folder, name=str(folder)) as server:
         scorer = connected(server)
         for format, style in [(f, s) for f in ("paren", "bare") for s in ("plain", "chat")]:
-            served, expected = (scores(each, eval_set(format=format, style=style)) for each in (scorer, local))
+            served, expected = (
+                scores(each, eval_set(format=format, style=style)) for each in (scorer, local)
+            )
             assert served.missing == ["", ""]
             # With merged tokens, the identifier's probability is summed over the listed ones alone.
             np.testing.assert_allclose(served.letter_logprobs, expected.letter_logprobs, atol=2e-3)
@@ -70,7 +72,10 @@ def test_two_unfiltered_tokens_are_asked_for_and_both_shapes_are_read(model, sha
         served = scores(connected(server), eval_set())
     expected = scores(LocalScorer(on_cpu(model)), eval_set())
     np.testing.assert_allclose(served.letter_logprobs, expected.letter_logprobs, atol=1e-4)
-    assert [prompt.rpartition("\n")[2] for prompt in server.questions_asked("star")] == ["Answer:", "Answer: ("]
+    assert [prompt.rpartition("\n")[2] for prompt in server.questions_asked("star")] == [
+        "Answer:",
+        "Answer: (",
+    ]
     wanted = {"max_tokens": 1, "temperature": 1, "top_p": 1, "top_k": -1, "min_p": 0, "logprobs": 20}
     assert server.requests[-1].items() >= wanted.items()
     assert not {"echo", "prompt_logprobs", "logit_bias"} & set(server.requests[-1])
@@ -100,7 +105,9 @@ def test_tokens_are_found_however_the_server_spells_their_space():
     assert not legacy({"(": 0.5, " x": 0.1}).lists(" (")
 
 
-@pytest.mark.parametrize("logprobs", [None, {}, {"content": []}, {"top_logprobs": [{}]}, {"top_logprobs": [{"A": 3}]}])
+@pytest.mark.parametrize(
+    "logprobs", [None, {}, {"content": []}, {"top_logprobs": [{}]}, {"top_logprobs": [{"A": 3}]}]
+)
 def test_a_reply_without_log_probabilities_is_not_read_as_any(logprobs):
     assert TopTokens.read({"choices": [{"logprobs": logprobs}]}, 20) is None
 
@@ -129,7 +136,10 @@ def test_prompts_that_share_a_prefix_are_asked_together(model):
 def test_a_tokenizer_that_merges_the_identifier_in_the_plain_style_is_refused(model, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.add_tokens([" (A"])
-    with serving(answering_model(tmp_path, tokenizer)) as server, pytest.raises(LabError, match="--format bare"):
+    with (
+        serving(answering_model(tmp_path, tokenizer)) as server,
+        pytest.raises(LabError, match="--format bare"),
+    ):
         scores(connected(server), eval_set())
 
 
@@ -194,7 +204,12 @@ def test_a_wrong_key_is_not_repeated_even_if_the_server_quotes_it(model, monkeyp
 def test_openais_key_goes_only_where_it_is_meant_to(monkeypatch):
     """Only the choice of key is tested. Nothing is sent."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    urls = ["https://api.openai.com/v1", "http://localhost:1/v1", "http://api.openai.com/v1", "http://gpu.invalid/v1"]
+    urls = [
+        "https://api.openai.com/v1",
+        "http://localhost:1/v1",
+        "http://api.openai.com/v1",
+        "http://gpu.invalid/v1",
+    ]
     assert [Endpoint(url).key() for url in urls] == [KEY, KEY, "", ""]
     monkeypatch.setenv("OPENAI_BASE_URL", urls[3])
     assert Endpoint(urls[3]).key() == KEY
@@ -203,7 +218,16 @@ def test_openais_key_goes_only_where_it_is_meant_to(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://me:{}@host/v1", "http://host/v1?key={}", "http://host/{}/v1", "{}", "", "host:8080", "http://host:x"]
+    "url",
+    [
+        "http://me:{}@host/v1",
+        "http://host/v1?key={}",
+        "http://host/{}/v1",
+        "{}",
+        "",
+        "host:8080",
+        "http://host:x",
+    ],
 )
 def test_a_url_with_a_key_or_no_url_is_refused_without_being_repeated(url, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, KEY)

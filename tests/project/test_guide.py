@@ -51,7 +51,9 @@ def run(commands, stack):
 
 
 @pytest.mark.slow
-def test_the_guides_commands_lead_from_a_file_to_a_served_calibrated_answer(byte_level, tmp_path, monkeypatch):
+def test_the_guides_commands_lead_from_a_file_to_a_served_calibrated_answer(
+    byte_level, tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     model = save_answering_llama(tmp_path / "model", byte_level)

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server on loopback, which answers from a plain forward pass, and can be made to fail."""
+"""An OpenAI-compatible server on loopback, which runs a plain forward pass, and can be made to fail."""
 
 import json
 from contextlib import contextmanager
@@ -40,7 +40,6 @@ class ModelServer:
     """Statuses with which the next requests are answered."""
     fails_after: int | None = None
     """Every request after so many gets a 500."""
-    on_request: object = None
     requests: list = field(default_factory=list)
     headers: list = field(default_factory=list)
     url: str = ""
@@ -61,8 +60,6 @@ class ModelServer:
         if path != "/v1/completions" or request["model"] != self.name:
             return _error(404, "It does not exist.")
         self.requests.append(request)
-        if self.on_request:
-            self.on_request(request)
         if self.failures:
             return _error(self.failures.pop(0), "Busy.")
         if self.fails_after is not None and len(self.requests) > self.fails_after:
@@ -73,15 +70,21 @@ class ModelServer:
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
         if len(ids) + request["max_tokens"] > self.context:
             return _error(400, f"This model's maximum context length is {self.context} tokens.")
-        return 200, {"choices": [self._next_token(ids, request) if "logprobs" in request else self._text(ids, request)]}
+        return 200, {
+            "choices": [self._next_token(ids, request) if "logprobs" in request else self._text(ids, request)]
+        }
 
     def _text(self, ids, request):
-        written = self.network.generate(torch.tensor([ids]), max_new_tokens=request["max_tokens"], do_sample=False)
+        written = self.network.generate(
+            torch.tensor([ids]), max_new_tokens=request["max_tokens"], do_sample=False
+        )
         return {"text": self.tokenizer.decode(written[0, len(ids) :], skip_special_tokens=True)}
 
     def _next_token(self, ids, request):
         logprobs = (plain_logprobs(self.network, ids)[-1] / request["temperature"]).log_softmax(-1)
-        listed = [(self._spelt(index), logprobs[index].item()) for index in logprobs.topk(request["logprobs"])[1]]
+        listed = [
+            (self._spelt(index), logprobs[index].item()) for index in logprobs.topk(request["logprobs"])[1]
+        ]
         listed = [pair for pair in listed if pair[0] not in self.hidden]
         sampled, value = "rare", logprobs.min().item()
         if self.shape == "chat":
