@@ -75,6 +75,7 @@ def export(
     _require_fitted_for(opened, fitted)
     prompt = ClientPrompt.of(meant_for, opened.model.tokenizer)
     questions, expected = _predicted(opened, fitted, prompt)
+    fitted = _with_probe(fitted, opened)
     with replacing(folder) as draft:
         exporter = Exporter(source, opened, fitted, temperature, prompt)
         difference = exporter.write(draft, folder.name, questions, expected)
@@ -129,6 +130,15 @@ def _require_fitted_for(opened: OpenModel, calibrator: Calibrator) -> None:
             f"The calibrator was fitted for {meant_for.model} in another setting:"
             f"{diff.lines('fitted for', 'given')}\nGive that model and adapter, or run calibrate for these."
         )
+
+
+def _with_probe(calibrator: Calibrator, opened: OpenModel) -> Calibrator:
+    """Add the answers by which a server is recognised, if the calibrator is too old to have them."""
+    meant_for = calibrator.meant_for
+    if meant_for.probe:
+        return calibrator
+    with opened.scorer.loaded():
+        return calibrator.with_meant_for(probe=probe.Probe.of(opened.scorer, meant_for.format))
 
 
 def _predicted(

@@ -1,5 +1,6 @@
 """Checking a run's stored scores against a server, whose model's name does not identify its weights."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -28,13 +29,13 @@ def served_weights(scorer: EndpointScorer, run: Run) -> str:
         weights = str(stored.fingerprint["weights"])
         if weights.startswith(scorer.settings) and weights not in differences and len(stored):
             differences[weights] = _difference(scorer, stored)
-            if differences[weights] <= TOLERANCE:
+            if differences[weights] <= _tolerance(stored.table["letter_logprobs"].to_pylist()):
                 return weights
     if not differences:
         return scorer.weights
     say(
         f"{scorer.server.url} does not give the scores that {run.path} holds for {scorer.name}: its "
-        f"log-probabilities differ by {min(differences.values()):.2f}. It is scored again, as another model."
+        f"log-probabilities differ by {min(differences.values()):.2g}. It is scored again, as another model."
     )
     return f"{scorer.settings}-{digest(scorer.weights, differences)}"
 
@@ -45,12 +46,19 @@ def resumed_weights(scorer: EndpointScorer, folder: Path, format: Format) -> str
     if probe and path.is_file():
         with stored_json(path) as content:
             weights, earlier = str(content["weights"]), Probe.model_validate(content["probe"])
-        if weights.startswith(scorer.settings) and earlier.distance(probe) <= TOLERANCE:
+        is_alike = earlier.distance(probe) <= _tolerance(earlier.letter_logprobs)
+        if is_alike and weights.startswith(scorer.settings):
             return weights
     weights = f"{scorer.settings}-{digest(scorer.weights, probe and probe.model_dump())}"
     if probe:
         write_json(path, {"weights": weights, "probe": probe.model_dump()})
     return weights
+
+
+def _tolerance(letter_logprobs: Sequence[Sequence[float]]) -> float:
+    """Allow less where the letters are close together, as they are with a high temperature folded in."""
+    spread = np.mean([max(row) - min(row) for row in letter_logprobs])
+    return max(TOLERANCE * min(float(spread), 1.0), 1e-6)
 
 
 def _difference(scorer: EndpointScorer, stored: Predictions) -> float:

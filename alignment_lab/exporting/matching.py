@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.methods import Temperature, temperature_of
@@ -46,12 +45,12 @@ def matched(calibrator: Calibrator, opened: AnyModel, force: bool) -> Calibrator
         return calibrator
     own = file_of(model.name, model.commit, CALIBRATOR)
     if own and meant_for.weights == Calibrator.load(own).meant_for.weights:  # a copy, such as on the hub
-        return _meant_for(calibrator, weights=opened.scorer.weights)
+        return calibrator.with_meant_for(weights=opened.scorer.weights)
     calibrator = with_folded(calibrator, record.temperature)
     if (meant_for.weights, meant_for.adapter) != (record.source_weights, record.source_adapter):
         return calibrator
     say(f"{model.name} has T = {record.temperature:.4g} in its weights, so that is not applied again.")
-    return _meant_for(calibrator, weights=opened.scorer.weights, adapter=None, adapter_scale=1.0)
+    return calibrator.with_meant_for(weights=opened.scorer.weights, adapter=None, adapter_scale=1.0)
 
 
 def require_foldable_options(opened: AnyModel, questions: Sequence[Question]) -> None:
@@ -76,7 +75,7 @@ def with_folded(calibrator: Calibrator, temperature: float) -> Calibrator:
             )
         fits[subject] = fit.model_copy(update={"temperature": fit.temperature / temperature})
     probe = calibrator.meant_for.probe
-    return _meant_for(calibrator, probe=probe and probe.with_folded(temperature)).model_copy(
+    return calibrator.with_meant_for(probe=probe and probe.with_folded(temperature)).model_copy(
         update={"fits": fits}
     )
 
@@ -84,7 +83,10 @@ def with_folded(calibrator: Calibrator, temperature: float) -> Calibrator:
 def _for_server(calibrator: Calibrator, scorer: Scorer, force: bool) -> Calibrator:
     """Ask the server the calibrator's fixed questions, to learn which weights it has."""
     meant_for, stored = calibrator.meant_for, calibrator.meant_for.probe
-    problem = f"The calibrator does not record how {meant_for.model} answers, so a server cannot be checked."
+    problem = (
+        f"The calibrator does not record how {meant_for.model} answers, so a server cannot be checked. If it "
+        "has an export, give that folder as --calibrator, or T would be applied twice."
+    )
     if stored and (served := Probe.of(scorer, stored.format)):
         distance, temperatures = stored.distance(served), set(map(temperature_of, calibrator.fits.values()))
         if len(temperatures) == 1 and (temperature := temperatures.pop()):
@@ -101,17 +103,13 @@ def _for_server(calibrator: Calibrator, scorer: Scorer, force: bool) -> Calibrat
             "weights are others, or are quantised."
         )
     if not force:
-        raise LabError(f"{problem} Run calibrate with this --endpoint, or pass --force.")
+        raise LabError(f"{problem}\nRun calibrate with this --endpoint, or pass --force.")
     say(f"Forced, so the confidences may not be calibrated. {problem}")
     return _on_server(calibrator, scorer)
 
 
 def _on_server(calibrator: Calibrator, scorer: Scorer) -> Calibrator:
     """The answers were compared in place of the digests, which a server does not have."""
-    return _meant_for(
-        calibrator, weights=scorer.weights, adapter=None, precision=scorer.precision, tokenizer=None
+    return calibrator.with_meant_for(
+        weights=scorer.weights, adapter=None, precision=scorer.precision, tokenizer=None
     )
-
-
-def _meant_for(calibrator: Calibrator, **changes: Any) -> Calibrator:
-    return calibrator.model_copy(update={"meant_for": calibrator.meant_for.model_copy(update=changes)})

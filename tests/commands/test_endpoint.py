@@ -2,15 +2,18 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from model_server import answering_model, serving
+from transformers import AutoModelForCausalLM
 
 import alignment_lab as lab
 from alignment_lab.models.endpoint import KEY_VARIABLE
+from alignment_lab.models.folding import fold_temperature
 from alignment_lab.models.served import EndpointScorer
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
@@ -163,6 +166,22 @@ def test_a_calibrator_that_cannot_recognise_its_model_is_not_applied_to_a_server
     (tmp_path / "old.json").write_text(json.dumps(content))
     with serving(model) as server, pytest.raises(lab.LabError, match="cannot be checked"):
         lab.predict("served", "old.json", sums(1), endpoint=server.url)
+    with serving(lab.export(model, "old.json", "exported").path) as server:
+        answers = lab.predict("served", "exported", sums(1), endpoint=server.url)
+    expected = lab.predict(model, calibrator, sums(1))
+    np.testing.assert_allclose(probabilities(answers), probabilities(expected), atol=1e-4)
+
+
+def test_two_models_with_a_high_temperature_folded_in_are_told_apart(model, other):
+    nlls = []
+    for name, folder in {"first": model, "second": other}.items():
+        network = AutoModelForCausalLM.from_pretrained(folder)
+        fold_temperature(network, 100)
+        network.save_pretrained(shutil.copytree(folder, name))
+        with serving(name) as server:
+            (row,) = lab.evaluate("served", sums(12), endpoint=server.url, out="run").rows
+        nlls.append((row["nll"], lab.evaluate(name, sums(12)).rows[0]["nll"]))
+    np.testing.assert_allclose(*zip(*nlls, strict=True), atol=1e-5)
 
 
 def test_predict_goes_on_after_a_server_failed(model, calibrator, monkeypatch):

@@ -77,7 +77,7 @@ def test_the_guides_commands_lead_from_a_file_to_a_served_calibrated_answer(
     prompt += "Question: 200 + 1?\n(A) 201\n(B) 202\n(C) 200\nAnswer:"
     probs = softmax(np.array(plain_scores(tuned, byte_level, prompt, 3)[1]) / temperature)
     assert temperature != pytest.approx(1, abs=1e-3)
-    for name, tolerance in [("answers.csv", 1e-5), ("served.csv", 1e-3)]:
+    for name, tolerance in [("answers.csv", 1e-5), ("served.csv", 1e-4)]:
         with Path(name).open(encoding="utf-8-sig") as file:
             (answer,) = csv.DictReader(file)
         assert answer["answer"] == "ABC"[probs.argmax()]
