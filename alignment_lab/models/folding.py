@@ -16,10 +16,10 @@ _SOFT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_c
 @torch.no_grad()
 def merge(model: PreTrainedModel, saved: SavedAdapter) -> None:
     """Add the adapter to the weights for good."""
-    if saved.config.alora_invocation_tokens:
+    if saved.config.alora_invocation_tokens or saved.config.layer_replication:
         raise LabError(
-            f"{saved.folder} is an activated LoRA, which acts on only a part of each prompt, so it cannot "
-            "be merged. Use predict with the adapter and the calibrator."
+            f"{saved.folder} acts on only a part of each prompt, or repeats layers that share their "
+            "weights, so it cannot be merged. Use predict with the adapter."
         )
     with saved.attached(model) as adapted:
         _separate_adapted_head(adapted)

@@ -222,3 +222,10 @@ def test_only_an_untouched_export_is_overwritten(tiny_model, tuned):
     for out in (tiny_model, adapter, calibrator, "."):
         with pytest.raises(lab.LabError, match="new folder"):
             lab.export(tiny_model, calibrator, out, adapter=adapter)
+
+
+def test_an_adapter_that_cannot_be_merged_is_refused(tiny_model):
+    network = AutoModelForCausalLM.from_pretrained(tiny_model)
+    trained(network, layer_replication=[[0, 2], [1, 2]]).save_pretrained("adapter")
+    with pytest.raises(lab.LabError, match="cannot be merged"):
+        lab.export(tiny_model, calibrated(tiny_model, adapter="adapter"), "exported", adapter="adapter")
