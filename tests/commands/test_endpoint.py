@@ -209,3 +209,25 @@ def test_options_for_loading_weights_are_refused_before_anything_is_sent(model, 
     with serving(model) as server, pytest.raises(lab.LabError, match="set it where the server is started"):
         lab.evaluate("served", sums(2), endpoint=server.url, **option)
     assert not server.headers
+
+
+def test_the_chat_style_is_reused_and_a_base_that_the_server_lists_is_taken_from_it(model, tmp_path):
+    with serving(model, name=str(model)) as server:
+        options = {
+            "endpoint": server.url,
+            "base": str(model),
+            "methods": "undo",
+            "style": "chat",
+            "out": "run",
+        }
+        lab.calibrate(model, sums(12), **options)
+        server.requests.clear()
+        lab.calibrate(model, sums(12), **options)
+        assert len(server.requests) <= 2 * (3 + 4 * 2)  # first contact, and four stored prompts
+        calibrator = lab.Calibrator.load(next(tmp_path.glob("run/calibrators/*undo.json")))
+        answers = lab.predict(model, calibrator, sums(2), endpoint=server.url)
+    assert calibrator.fitted_on.base_weights.startswith("served")
+    assert calibrator.fits[""].temperature == pytest.approx(1, abs=1e-3)
+    assert [each["confidence"] for each in answers] == pytest.approx(
+        [each["uncalibrated_confidence"] for each in answers], abs=1e-3
+    )
