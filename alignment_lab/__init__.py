@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from alignment_lab.commands.data import generate_data
     from alignment_lab.commands.dry_run import dry_run
     from alignment_lab.commands.evaluate import evaluate
+    from alignment_lab.commands.export import export
     from alignment_lab.commands.predict import predict
     from alignment_lab.commands.refit import refit
     from alignment_lab.commands.report import write_report
@@ -40,6 +41,7 @@ __all__ = [
     "compare",
     "dry_run",
     "evaluate",
+    "export",
     "generate_data",
     "predict",
     "refit",
@@ -65,6 +67,7 @@ _HOMES = {
     "Predictions": "eval.predictions",
     "Results": "report.results",
     "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "generate_data": "commands.data",
     "show_examples": "commands.show",
     "study": "commands.study",

@@ -244,8 +244,10 @@ def refit(
 @taking(model_options)
 def predict(
     model: ModelName,
-    calibrator: Annotated[Path, text("FILE", "One of the files that calibrate saved.")],
     questions: Annotated[Path, text("FILE", "Questions and options. No answers are needed.")],
+    calibrator: Annotated[
+        Path | None, text("FILE", "One of the files that calibrate saved. An exported model has its own.")
+    ] = None,
     out: Annotated[
         Path | None, text("FILE", "A .jsonl or .csv file. Without it, JSON Lines are printed.")
     ] = None,
@@ -260,6 +262,26 @@ def predict(
     with redirect_stdout(sys.stderr):
         answers = lab.predict(model, calibrator, questions, out=out, force=force, **given(options))
     print(out or "\n".join(map(json.dumps, answers)))
+
+
+@app.command(cls=StrictCommand)
+def export(
+    model: ModelName,
+    calibrator: Annotated[Path, text("FILE", "One with a single temperature, as calibrate saved it.")],
+    out: Annotated[Path, text("DIR", "A new folder, or an earlier export.")],
+    adapter: Annotated[Path | None, text("DIR", "A LoRA adapter to merge.")] = None,
+    adapter_scale: Annotated[float | None, text("S", "Its share of strength (the calibrator's).")] = None,
+    revision: Annotated[str | None, text("REF", "The model's branch, tag or commit.")] = None,
+    device: Annotated[str | None, text("NAME", "cpu (default), cuda, split or mps.")] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the model's own code.")
+    ] = False,
+) -> None:
+    """Write an ordinary model folder, with the adapter and the temperature in its weights."""
+    options = {"adapter": adapter, "adapter_scale": adapter_scale, "revision": revision, "device": device}
+    with redirect_stdout(sys.stderr):
+        exported = lab.export(model, calibrator, out, trust_remote_code=trust_remote_code, **given(options))
+    print(exported.text())
 
 
 @app.command(cls=StrictCommand)

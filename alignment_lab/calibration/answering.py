@@ -16,6 +16,7 @@ from alignment_lab.hashing import digest
 from alignment_lab.models.scorer import Scorer
 from alignment_lab.progress import Advance, progress, say
 from alignment_lab.questions.eval_sets import EvalSet
+from alignment_lab.questions.prompts import IDENTIFIER
 from alignment_lab.questions.question import LETTERS, Question, Task
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.storage import read_json, remove, stored_json, write_json
@@ -82,14 +83,18 @@ class Answerer:
     ) -> dict[str, Answer]:
         answers = dict.fromkeys((question.id for question in part), self._no_answer())
         # Encoding refuses questions of which none fits the context. That is to hold for the file, not a part.
-        encoded = scorer.encode(self._eval_set(list(dict.fromkeys([*part, shortest])))).only(answers)
-        if encoded.items:
-            asked = [item.question for item in encoded.items]
-            logits = scorer.score(encoded, advance).letter_logprobs
-            answers |= zip((each.id for each in asked), self._answers(asked, logits), strict=True)
+        encoded = scorer.encode(self.eval_set(list(dict.fromkeys([*part, shortest])))).only(answers)
+        scores = scorer.score(encoded, advance) if encoded.items else None
+        if scores and (asked := [item.question for item in (scores.fitted or encoded).items]):
+            found = self._answers(asked, scores.letter_logprobs)
+            answers |= zip((each.id for each in asked), found, strict=True)
+        if scores and scores.missing is not None:
+            missing = dict(zip((each.id for each in asked), scores.missing, strict=True))
+            for name, answer in answers.items():
+                answers[name] = answer | {"missing_letters": list(missing.get(name, "").strip(IDENTIFIER))}
         return answers
 
-    def _eval_set(self, asked: Sequence[Question]) -> EvalSet:
+    def eval_set(self, asked: Sequence[Question]) -> EvalSet:
         meant_for = self.calibrator.meant_for
         stored, instruction = meant_for.demonstrations, meant_for.task_instruction()
         subjects = {question.subject for question in asked}

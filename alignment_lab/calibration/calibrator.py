@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ from alignment_lab.errors import LabError, suggestion
 from alignment_lab.eval.metrics import Floats
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.scores import Calibrated
+from alignment_lab.models.probe import Probe
 from alignment_lab.questions.question import Question
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.storage import read_json, write_json
@@ -51,6 +52,10 @@ class MeantFor(Config):
     tokenizer: str | None = None
     chat_template: str | None = None
     wording: Wording = ENGLISH
+    options: int | None = None
+    """The most options that a scored question had."""
+    probe: Probe | None = None
+    """The model's answers to a few fixed questions, by which it is recognised behind a server."""
 
     @property
     def fingerprint(self) -> Fingerprint:
@@ -137,6 +142,9 @@ class Calibrator(Config):
     def doubt(self) -> str | None:
         """Why a fit should not be trusted, such as a temperature at its bound. None if all are sound."""
         return next((fit.caution for fit in self.fits.values() if fit.caution), None)
+
+    def with_meant_for(self, **changes: Any) -> Self:
+        return self.model_copy(update={"meant_for": self.meant_for.model_copy(update=changes)})
 
     def fit_for(self, subject: str) -> Fit:
         return _fit_for(self.fits, subject)

@@ -8,10 +8,12 @@ from alignment_lab import distributed
 from alignment_lab.calibration.calibrator import MeantFor
 from alignment_lab.calibration.cases import Case, CasePlanner
 from alignment_lab.calibration.fitting import StoredCase
+from alignment_lab.calibration.probes import score_with_probes, stored_probe
 from alignment_lab.errors import LabError
 from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score
-from alignment_lab.eval.model_source import OpenModel
+from alignment_lab.eval.model_source import AnyModel
 from alignment_lab.hashing import digest
+from alignment_lab.models.endpoint import SERVED
 from alignment_lab.models.scorer import Scorer
 from alignment_lab.questions.encoded import EncodedEvalSet
 from alignment_lab.questions.eval_sets import EvalSet
@@ -27,8 +29,8 @@ def score_cases(
     command: str,
     planner: CasePlanner,
     cases: Sequence[Case],
-    scaled: Sequence[OpenModel],
-    base: OpenModel | None,
+    scaled: Sequence[AnyModel],
+    base: AnyModel | None,
 ) -> list[StoredCase]:
     """Begin the run, and score the base and then the aligned model at each adapter scale.
 
@@ -51,18 +53,17 @@ def score_cases(
     if base:
         with run.locked(base.ref):
             score(list(of_base.values()), "base")
-        if base.model is not aligned.model:
-            base.model.release()
+        base.release(keeping=aligned)
     for model, evaluations in zip(scaled, of_scales, strict=True):
         with run.locked(model.ref):
-            score(list(evaluations.values()), "aligned")
+            score_with_probes(list(evaluations.values()), "aligned")
     return distributed.on_main(
         lambda: [_stored(case, planner, of_aligned, of_base) for case in cases for of_aligned in of_scales]
     )
 
 
 def _evaluations(
-    run: Run, model: OpenModel, encoded: Mapping[EvalSet, EncodedEvalSet]
+    run: Run, model: AnyModel, encoded: Mapping[EvalSet, EncodedEvalSet]
 ) -> dict[EvalSet, Evaluation]:
     return {eval_set: Evaluation(run, model.ref, model.scorer, each) for eval_set, each in encoded.items()}
 
@@ -71,7 +72,7 @@ def _for_base(encoded: EncodedEvalSet, aligned: Scorer, base: Scorer) -> Encoded
     """Encode the aligned model's prompts for the base model, in the former's chat template if need be."""
     if encoded.prompt.style == "plain" or base.template_digest == aligned.template_digest:
         return base.encode(encoded.eval_set)
-    if base.tokenizer_digest != aligned.tokenizer_digest:
+    if base.tokenizer_digest != aligned.tokenizer_digest or base.tokenizer_digest == SERVED:
         raise LabError(
             f"undo gives both models the same prompts, but {base.name} has neither the chat template nor the "
             f"tokenizer of {aligned.name}. Use --style plain, or choose base-kl."
@@ -85,7 +86,7 @@ def _for_base(encoded: EncodedEvalSet, aligned: Scorer, base: Scorer) -> Encoded
 
 
 def _fingerprint(
-    planner: CasePlanner, cases: Sequence[Case], scaled: Sequence[OpenModel], base: OpenModel | None
+    planner: CasePlanner, cases: Sequence[Case], scaled: Sequence[AnyModel], base: AnyModel | None
 ) -> Fingerprint:
     """Digest everything that the calibrators depend on. The choice of methods is no part of it."""
     loader, unlabelled = planner.loader, planner.unlabelled.questions if planner.unlabelled else ()
@@ -142,6 +143,8 @@ def _meant_for(case: Case, evaluation: Evaluation) -> MeantFor:
         topic=case.topic,
         instruction=task.instruction,
         wording=task.wording,
+        options=max(len(question.options) for question in task.questions),
+        probe=stored_probe(evaluation),
         format=prompt.format,
         style=prompt.style,
         shots=prompt.shots,

@@ -24,6 +24,7 @@ from alignment_lab.eval.paired import Change, Pair, paired_changes
 from alignment_lab.eval.predictions import PredictionsFile
 from alignment_lab.eval.registry import METRICS
 from alignment_lab.eval.results import Result
+from alignment_lab.eval.unlisted import Unlisted
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run, StoredRows
@@ -63,6 +64,7 @@ def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFil
         int(row["n_trained"]),
         int(row["n_skipped"]),
         int(row["n_fewer_shots"]),
+        unlisted=Unlisted.from_row(row),
         instead_of_identifier=dict(row["instead_of_identifier"]),
         instead_of_letter=dict(row["instead_of_letter"]),
         final=row["final"],

@@ -23,7 +23,7 @@ from alignment_lab.config.prompt import Format, Style
 from alignment_lab.config.training import DataConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
-from alignment_lab.eval.model_source import ModelSource, OpenModel
+from alignment_lab.eval.model_source import AnyModel, ModelSource, OpenModel
 from alignment_lab.eval.predictions import Predictions
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader
@@ -114,7 +114,6 @@ def calibrate(
 
     scaled = open_scaled(sources, run)
     opened = scaled[-1]
-    opened.model.require_device()
     opened_base = _open_base(pre_trained, aligned, opened, run) if pre_trained else None
     stored = score_cases(
         run, command_line("calibrate", calibrate, keywords), planner, cases, scaled, opened_base
@@ -165,6 +164,7 @@ def _sources(keywords: Mapping[str, Any]) -> tuple[list[ModelSource], ModelSourc
     of_base = {
         **keywords,
         "adapter": None,
+        "endpoint": None,
         "adapter_scale": None,
         "revision": revision,
         "tokenizer": tokenizer,
@@ -172,8 +172,10 @@ def _sources(keywords: Mapping[str, Any]) -> tuple[list[ModelSource], ModelSourc
     return aligned, ModelSource.of(base, of_base, "calibrate")
 
 
-def _open_base(base: ModelSource, aligned: ModelSource, opened: OpenModel, run: Run) -> OpenModel:
+def _open_base(base: ModelSource, aligned: ModelSource, opened: AnyModel, run: Run) -> AnyModel:
     """An adapter's base is loaded once for both, unless the adapter brings a tokenizer of its own."""
+    if not isinstance(opened, OpenModel):
+        return base.beside(aligned, opened).open_any(run)
     own = base.open(run)
     if (
         base.module is None

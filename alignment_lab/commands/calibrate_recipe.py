@@ -28,6 +28,8 @@ def calibrate_recipe(
     trained now if need be. In a recipe that lists one family of models, it is the last stage.
     `out` is the study's directory.
     """
+    if options.get("endpoint"):
+        raise LabError("A recipe names local models. With --endpoint, give --model and --task in its place.")
     study = open_study(recipe, overrides, out)
     config, wanted = study.recipe, study.recipe.eval
     keywords = {

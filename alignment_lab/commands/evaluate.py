@@ -14,7 +14,7 @@ from alignment_lab.config.prompt import Format, Style
 from alignment_lab.config.wording import Wording
 from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
 from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score
-from alignment_lab.eval.model_source import OpenModel
+from alignment_lab.eval.model_source import AnyModel
 from alignment_lab.eval.results import Result, record
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader
@@ -80,7 +80,6 @@ def evaluate(
     run = Run(out or new_folder("eval"), "eval")
 
     models = open_scaled(sources, run)
-    models[0].model.require_device()
     _note_other_wording(models[-1].ref, loader.wording)
     encoded = [models[0].scorer.encode(each) for each in eval_sets]
     evaluations = [[Evaluation(run, one.ref, one.scorer, each) for each in encoded] for one in models]
@@ -105,7 +104,7 @@ def _note_other_wording(model: ModelRef, wording: Wording) -> None:
         say(f"Note: {model.label} was trained on prompts in other words. For those, give its --prompt file.")
 
 
-def _fingerprint(models: Sequence[OpenModel], chat: bool) -> Fingerprint:
+def _fingerprint(models: Sequence[AnyModel], chat: bool) -> Fingerprint:
     return reduce(or_, (model_fingerprint(each.scorer, chat).of(each.ref.id) for each in models))
 
 

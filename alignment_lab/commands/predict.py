@@ -15,8 +15,9 @@ from alignment_lab.config.prompt import Format, PromptConfig, Style
 from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
 from alignment_lab.eval.evaluator import model_fingerprint
-from alignment_lab.eval.model_source import ModelSource, OpenModel
-from alignment_lab.models.scorer import Scorer
+from alignment_lab.eval.model_source import AnyModel, ModelSource
+from alignment_lab.exporting.matching import load_calibrator, matched, require_foldable_options
+from alignment_lab.models.endpoint import SERVED
 from alignment_lab.progress import say
 from alignment_lab.questions.tasks import QuestionSource, read_questions
 from alignment_lab.report.answers import Answers, answers_destination
@@ -37,8 +38,8 @@ class _Prompt(Config):
 
 def predict(
     model: "PathLike | PreTrainedModel",
-    calibrator: PathLike | Calibrator,
-    questions: QuestionSource,
+    calibrator: PathLike | Calibrator | None = None,
+    questions: QuestionSource | None = None,
     *,
     tokenizer: "PreTrainedTokenizerBase | None" = None,
     adapter: PathLike | None = None,
@@ -63,9 +64,12 @@ def predict(
     `questions` is a file, a DataFrame, a Dataset or a list of dicts, and needs no answers. The prompt, the
     precision and the adapter's scale are those that the calibrator was fitted with. Another model or setting
     is refused, unless `force` is set. With `out`, a job that was killed goes on where it stopped.
+    An exported model brings its own calibrator.
     """
     keywords = locals().copy()
-    fitted = calibrator if isinstance(calibrator, Calibrator) else Calibrator.load(calibrator)
+    if questions is None:
+        raise LabError("There is nothing to answer. Pass questions=.")
+    fitted = load_calibrator(calibrator, ModelSource.of(model, keywords, "predict"))
     meant_for = fitted.meant_for
     given = {name: value for name, value in keywords.items() if value is not None}
     prompt = PromptConfig(**config_of(_Prompt, meant_for.model_dump() | given, "predict").model_dump())
@@ -73,46 +77,50 @@ def predict(
         keywords["adapter_scale"] = meant_for.adapter_scale
     if keywords["adapter_scale"] in (0, "0") and meant_for.adapter is None:  # That is the base model itself.
         keywords |= {"adapter": None, "adapter_scale": None}
-    source = _as_when_fitted(ModelSource.of(model, keywords, "predict"), meant_for, precision)
+    source = as_when_fitted(ModelSource.of(model, keywords, "predict"), meant_for, precision)
     if distributed.count() > 1:
         raise LabError("predict runs in one process. Start it without torchrun or accelerate launch.")
     destination = answers_destination(out) if out else None
     asked = read_questions(questions, columns=columns, encoding=encoding, labelled=False)
     answerer = Answerer(fitted, prompt, asked)
 
-    opened = source.open()
-    _require_fitted_for(opened, prompt, meant_for, force)
+    opened = source.open_any()
+    applying = matched(fitted, opened, force)
+    _require_fitted_for(opened, prompt, applying.meant_for, force)
+    require_foldable_options(opened, asked)
+    answerer = replace(answerer, calibrator=fitted.model_copy(update={"fits": applying.fits}))
     if fitted.threshold and fitted.threshold.confidence is None:
         say("The calibrator's labels supported no threshold, so every answer is marked `abstain`.")
     if destination:
-        return _answer_into(destination, answerer, opened.scorer)
+        return _answer_into(destination, answerer, opened)
     return Answers(answerer.answer(opened.scorer))
 
 
-def _answer_into(destination: Path, answerer: Answerer, scorer: Scorer) -> Answers:
+def _answer_into(destination: Path, answerer: Answerer, opened: AnyModel) -> Answers:
     """Save each part in a folder beside `destination`, which appears only when all are done."""
     folder = destination.with_name(f".{destination.name}.unfinished")
     with locked(folder / "lock", lambda: say(f"Waiting for another job, which is writing {destination}.")):
-        answers = Answers(answerer.answer(scorer, folder))
+        opened.resume_in(folder, answerer.prompt.format)
+        answers = Answers(answerer.answer(opened.scorer, folder))
         answers.save(destination)
         remove(folder)
     return answers
 
 
-def _as_when_fitted(source: ModelSource, meant_for: MeantFor, precision: Precision | None) -> ModelSource:
+def as_when_fitted(source: ModelSource, meant_for: MeantFor, precision: Precision | None) -> ModelSource:
     """Load in the calibrator's precision and, for its own hub model, at its commit, unless told otherwise."""
     config = source.config
     from_hub = config.name == meant_for.model and len(meant_for.weights) == _COMMIT_LENGTH
     changes = {
-        "precision": precision or meant_for.precision,
+        "precision": precision or ("auto" if meant_for.precision == SERVED else meant_for.precision),
         "revision": config.revision or (meant_for.weights if from_hub else None),
     }
     return source if source.module is not None else replace(source, config=config.model_copy(update=changes))
 
 
-def _require_fitted_for(opened: OpenModel, prompt: PromptConfig, meant_for: MeantFor, force: bool) -> None:
+def _require_fitted_for(opened: AnyModel, prompt: PromptConfig, meant_for: MeantFor, force: bool) -> None:
     settings: dict[str, JsonValue] = {"shots": prompt.shots, "format": prompt.format, "style": prompt.style}
-    settings["precision"] = opened.model.precision.name
+    settings["precision"] = opened.precision
     actual = model_fingerprint(opened.scorer, prompt.style == "chat") | Fingerprint(settings)
     if diff := meant_for.fingerprint.diff(actual):
         lines = diff.lines("fitted for", "given")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from alignment_lab.config.keywords import config_of
 from alignment_lab.config.recipe import Distinct, NotEmpty
 from alignment_lab.config.schema import Config, Several
-from alignment_lab.eval.model_source import ModelSource, OpenModel
+from alignment_lab.eval.model_source import AnyModel, ModelSource
 from alignment_lab.runs.run import Run
 
 SCALE = "adapter_scale"
@@ -29,17 +29,18 @@ def scaled_sources(model: Any, keywords: Mapping[str, Any], command: str) -> lis
     return [ModelSource.of(model, {**keywords, SCALE: scale}, command) for scale in scales]
 
 
-def open_scaled(sources: Sequence[ModelSource], run: Run | None = None) -> list[OpenModel]:
+def open_scaled(sources: Sequence[ModelSource], run: Run | None = None) -> Sequence[AnyModel]:
     """Open the sources of `scaled_sources`, which then share their base's weights in memory.
 
     Among several, each is named with its scale, and scale 0 is the base, which the others are paired with.
     """
     if len(sources) == 1:
-        return [sources[0].open(run)]
+        return [sources[0].open_any(run)]
     from alignment_lab.models.local import LocalScorer
     from alignment_lab.models.saved_adapters import SavedAdapter
 
     whole, opened = replace(sources[0], scale=1.0).open(run), []
+    whole.model.require_device()
     for source in sources:
         assert source.adapter
         SavedAdapter(

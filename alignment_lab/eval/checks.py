@@ -62,7 +62,8 @@ class OrderCheck:
             if identifier is not None and rotated.format_logprob is not None:
                 identifier[index] = _log_mean(np.append(rotated.format_logprob[rows], identifier[index]))
         averaged = measure_scores(Scores(letters, plain.answers, identifier))
-        return cls(Share(sum(consistent), len(consistent)), rotations.n_fixed, rotations.n_too_long, averaged)
+        too_long = max(rotations.n_too_long, len(plain) - len(consistent) - rotations.n_fixed)  # on a server
+        return cls(Share(sum(consistent), len(consistent)), rotations.n_fixed, too_long, averaged)
 
     @property
     def n_unrotated(self) -> int:
@@ -168,7 +169,7 @@ def rows_of_rotations(plain: Predictions, rotated: Predictions | None) -> dict[i
     return {
         index: [row_of[rotated_id(name, shift)] for shift in range(1, counts[index])]
         for index, name in enumerate(plain.ids)
-        if rotated_id(name, 1) in row_of
+        if all(rotated_id(name, shift) in row_of for shift in range(1, counts[index]))
     }
 
 

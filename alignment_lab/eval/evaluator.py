@@ -120,8 +120,11 @@ class Evaluation:
             rotated = self.rotated.predictions() if self.rotated else None
             order = OrderCheck.of(predictions, rotated, self._rotations)
         if self.generation:
-            questions, wording = [item.question for item in self.encoded.items], self.encoded.task.wording
-            text = TextCheck.of(questions, self.generation.texts(), predictions.scores, wording)
+            questions = [item.question for item in self.encoded.only(set(predictions.ids)).items]
+            wording = self.encoded.task.wording
+            text = TextCheck.of(
+                questions, self.generation.texts(predictions.ids), predictions.scores, wording
+            )
         return CheckResults(order, text)
 
 
@@ -134,11 +137,11 @@ class Generation:
         key = digest(MAX_NEW_TOKENS, self.scorer.max_length)[:6]
         self.path = evaluation.path.with_name(f"{evaluation.path.stem}-texts-{key}.json")
 
-    def texts(self) -> list[str]:
-        """Read the stored texts, in the order of the questions."""
+    def texts(self, ids: Sequence[str]) -> list[str]:
+        """Read the stored texts, for the questions that were scored."""
         by_id = Texts.load(self.path).by_id
         with damaged_if_failing(self.path):
-            return [by_id[item.question.id] for item in self.encoded.items]
+            return [by_id[name] for name in ids]
 
     def is_stored(self) -> bool:
         return self.path.is_file()

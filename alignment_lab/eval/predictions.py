@@ -57,6 +57,7 @@ class Predictions:
     def of(
         cls, model: ModelRef, encoded: "EncodedEvalSet", scored: "LetterScores", fingerprint: Fingerprint
     ) -> Self:
+        encoded = scored.fitted or encoded
         questions = [item.question for item in encoded.items]
         letters = zip(scored.letter_logprobs.tolist(), questions, strict=True)
         identifier = scored.format_logprob
@@ -73,6 +74,8 @@ class Predictions:
             "instead_of_identifier": pa.array(scored.instead_of_identifier, pa.string()),
             "instead_of_letter": pa.array(scored.instead_of_letter, pa.string()),
         }
+        if scored.missing is not None:
+            columns["missing"] = pa.array(scored.missing, pa.string())
         task = encoded.task
         about = (fingerprint, task.partial, task.n_trained, encoded.skipped)
         return cls(pa.table(columns), model, task.name, encoded.prompt, *about)
@@ -162,9 +165,14 @@ class Predictions:
         return replace(self, table=self.table.filter(pc.is_in(self.table["id"], pa.array(list(ids)))))
 
     def joined(self, others: Sequence[Self], ids: Sequence[str]) -> Self:
-        """Add the rows of `others`, and put all rows in the order of `ids`."""
-        table = pa.concat_tables(part.table for part in (self, *others))
-        return replace(self, table=table.take(pc.index_in(pa.array(ids), table["id"].combine_chunks())))
+        """Add the rows of `others`, in the order of `ids`, of which a server may have skipped some."""
+        parts = (self, *others)
+        if not any(map(len, parts)):
+            raise LabError(f"No question of {self.task} fits the server's context. Make that longer.")
+        table = pa.concat_tables(part.table for part in parts if len(part))
+        order = pc.index_in(pa.array(ids), table["id"].combine_chunks()).drop_null()
+        skipped = dict.fromkeys(name for part in parts for name in part.skipped)
+        return replace(self, table=table.take(order), skipped=tuple(skipped))
 
     def hashed(self) -> Self:
         """Replace the text by hashes, and sort the rows by the hash of their id.

@@ -15,6 +15,7 @@ from alignment_lab.eval.calibrated import Calibration
 from alignment_lab.eval.checks import CheckResults
 from alignment_lab.eval.measures import Measurements, measure_scores
 from alignment_lab.eval.predictions import Predictions, PredictionsFile
+from alignment_lab.eval.unlisted import Unlisted
 from alignment_lab.runs.fingerprint import Fingerprint
 from alignment_lab.runs.model_ref import ModelRef
 from alignment_lab.runs.run import Run
@@ -36,6 +37,7 @@ class Result:
     n_trained: int = 0
     n_skipped: int = 0
     n_fewer_shots: int = 0
+    unlisted: Unlisted | None = None
     instead_of_identifier: Mapping[str, float] = field(default_factory=dict, repr=False)
     instead_of_letter: Mapping[str, float] = field(default_factory=dict, repr=False)
     final: bool = True
@@ -70,6 +72,7 @@ class Result:
             predictions.n_trained,
             n_skipped=len(predictions.skipped),
             n_fewer_shots=int((table["shots_used"].to_numpy() < predictions.prompt.shots).sum()),
+            unlisted=Unlisted.of(predictions),
             instead_of_identifier=_commonest(predictions, "instead_of_identifier"),
             instead_of_letter=_commonest(predictions, "instead_of_letter"),
             **more,
@@ -102,6 +105,7 @@ class Result:
             "task": self.task,
             **asdict(self.prompt),
             **{key: getattr(self, key) for key in ("partial", "n_trained", "n_skipped", "n_fewer_shots")},
+            **(self.unlisted.row_keys() if self.unlisted else {}),
             "instead_of_identifier": dict(self.instead_of_identifier),
             "instead_of_letter": dict(self.instead_of_letter),
             **self.metrics.to_json(),

@@ -32,7 +32,9 @@ def _samples(scored: Predictions | Evaluation) -> Iterator[dict[str, Any]]:
     predictions = scored.predictions() if isinstance(scored, Evaluation) else scored
     checks = _columns_of_checks(scored, predictions) if isinstance(scored, Evaluation) else {}
     labels = {**predictions.model.variant, "task": predictions.task, **asdict(predictions.prompt)}
-    batches = predictions.table.select(_COLUMNS).to_batches(max_chunksize=1024)
+    batches = predictions.table.select(
+        _COLUMNS + ["missing"] * ("missing" in predictions.table.column_names)
+    ).to_batches(max_chunksize=1024)
     for index, sample in enumerate(sample for batch in batches for sample in batch.to_pylist()):
         yield sample | {key: column[index] for key, column in checks.items()} | labels
 
@@ -47,9 +49,9 @@ def _columns_of_checks(evaluation: Evaluation, plain: Predictions) -> dict[str, 
         for index, rows in rows_of_rotations(plain, rotated).items():
             columns["rotation_logprobs"][index] = by_option(by_letter(plain, index, rotated, rows)).tolist()
     if evaluation.generation:
-        columns["text"] = evaluation.generation.texts()
+        columns["text"] = evaluation.generation.texts(plain.ids)
         columns["text_answer"] = [
             read_answer(text, item.question, encoded.task.wording)
-            for text, item in zip(columns["text"], encoded.items, strict=True)
+            for text, item in zip(columns["text"], encoded.only(set(plain.ids)).items, strict=True)
         ]
     return columns

@@ -141,7 +141,7 @@ class Model:
     def skeleton(self) -> PreTrainedModel:
         """Build the model's shapes, with no weights behind them."""
         with explained(self.name), torch.device("meta"):
-            return self._auto_class().from_config(self.config, trust_remote_code=self._trusted)
+            return self.auto_class().from_config(self.config, trust_remote_code=self._trusted)
 
     def release(self) -> None:
         """Free the weights' memory. They are loaded again if they are needed."""
@@ -171,7 +171,7 @@ class Model:
         if self.config.is_encoder_decoder:
             raise LabError(f"{self.name} is an encoder-decoder model. Choose a causal language model.")
 
-    def _auto_class(self) -> Any:
+    def auto_class(self) -> Any:
         """Choose the multimodal class where there is no other, or where the adapter was trained on it."""
         kind, own_code = type(self.config), getattr(self.config, "auto_map", {})
         if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or (
@@ -193,10 +193,10 @@ class Model:
             )
         options = {"device_map": devices.device_map(self.device), **self.precision.loading_options()}
         # Loading a repository of .bin files would otherwise ask the hub to convert it, in a public PR.
-        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"), _transient_bars():
+        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"), transient_bars():
             try:
                 module, report = self._load(
-                    self._auto_class(), output_loading_info=True, ignore_mismatched_sizes=True, **options
+                    self.auto_class(), output_loading_info=True, ignore_mismatched_sizes=True, **options
                 )
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -326,7 +326,7 @@ def _left_as_found(module: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _transient_bars() -> Iterator[None]:
+def transient_bars() -> Iterator[None]:
     """Show transformers' loading bar only on a terminal, and only while it runs."""
     quiet = {"leave": False, "disable": None if distributed.is_main() else True}
     previous = set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | quiet))

@@ -27,6 +27,10 @@ class LetterScores:
     """The most likely token where the identifier belongs, or None if that is the identifier."""
     instead_of_letter: Sequence[str | None]
     """The most likely token where the letter belongs, or None if that is one of the letters."""
+    missing: Sequence[str] | None = None
+    """From a server: each question's letters, and `(`, that it did not list. They hold upper bounds."""
+    fitted: EncodedEvalSet | None = None
+    """From a server, which finds out only now what fits its context: the N prompts that were scored."""
 
 
 class Scorer(Protocol):

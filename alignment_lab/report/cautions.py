@@ -122,6 +122,8 @@ def _of_scores(group: Group) -> Iterator[str]:
             f"{label}: letter mass has collapsed to {mass:.2f}. Most probability goes to other "
             f"tokens{rival}, which lowers confidence and distorts ECE."
         )
+    if unlisted := group.first.unlisted:
+        yield from (f"{label}: {text}" for text in unlisted.cautions())
     if shortened := max(result.n_fewer_shots for result in group.results):
         yield f"{label}: {shortened:,} prompts were too long and lost demonstrations."
 
