@@ -16,6 +16,8 @@ train:
   stop_loss: 0.05
   dpo:
     beta: 0.5
+  kto:
+    beta: 0.5
 
 eval:
   tasks: [word_picking, general_knowledge]

@@ -25,7 +25,7 @@ class ShownExample:
     prompt: str
     """Decoded from its tokens, special ones included."""
     responses: dict[str, list[Token]]
-    """By scheme, and for DPO by side: `sft-format`, `dpo-format chosen`, `dpo-format rejected`."""
+    """By scheme and role, such as `sft-format`, `dpo-format chosen` or `grpo-format rewarded`."""
 
 
 def show_examples(

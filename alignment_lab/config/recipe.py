@@ -23,6 +23,22 @@ from alignment_lab.errors import suggestion
 
 PAPER_SCHEMES = ["sft-format", "sft-choice", "sft-mixed", "dpo-format", "dpo-choice", "dpo-mixed"]
 
+_OVERRIDABLE = ("max_steps", "stop_loss", "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm")
+FORMAT_1_KEYS = frozenset(
+    {
+        "style",
+        *(f"data.{key}" for key in ("task", "questions", "options", "distractors", "spell_out")),
+        *(f"data.{key}" for key in ("counterbalance", "words", "templates")),
+        *(f"lora.{key}" for key in ("r", "lora_alpha", "target_modules")),
+        *(f"{block}.{key}" for block in ("train", "train.sft", "train.dpo") for key in _OVERRIDABLE),
+        *("train.batch_size", "train.checkpoints", "train.dpo.beta"),
+    }
+)
+"""The training keys of alignment-lab 0.1.0. The names of default run directories rest on them: add none."""
+# Each of these is one value, although it is a mapping. Otherwise an added entry would be a key that an
+# earlier training lacks, and fingerprints compare only the keys that both have.
+MAPPING_KEYS = ("lora.options.rank_pattern", "lora.options.alpha_pattern")
+
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
 """Of something shipped or on the hub, or else a path."""
 HomePath = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
@@ -171,9 +187,21 @@ class Recipe(Config):
         }
 
 
+def defaults_added_since_format_1() -> dict[str, Any]:
+    """Return the later keys that bear on SFT and DPO, with their defaults: 0.1.0 always trained that way."""
+    recipe = Recipe.model_construct()
+    others = tuple(f"train.{name}." for name in recipe.train.blocks() if name not in ("sft", "dpo"))
+    return {
+        key: value
+        for key, value in recipe.training_keys().items()
+        if key not in FORMAT_1_KEYS and not key.startswith(others)
+    }
+
+
 def flattened(content: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value of nested blocks with its dotted key."""
     for key, value in content.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and f"{prefix}{key}" not in MAPPING_KEYS:
             yield from flattened(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -11,14 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from alignment_lab import bundled
-from alignment_lab.config.recipe import Recipe, flattened
+from alignment_lab.config.recipe import MAPPING_KEYS, Recipe, flattened
 from alignment_lab.config.schema import parse_yaml, read_mapping, validate
 from alignment_lab.errors import LabError
 
 MAX_VARIANTS = 1000
 MODEL_KEYS = ("model.name", "model.precision")
 _SWEEPABLE = (*MODEL_KEYS, "lora.", "train.")
-_LISTS_ANYWAY = ("lora.target_modules", "train.checkpoints")
+_LISTS_ANYWAY = (
+    "lora.target_modules",
+    "lora.layers_to_transform",
+    "lora.options.exclude_modules",
+    "train.checkpoints",
+)
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -118,7 +123,7 @@ def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Spell a block out as dotted keys, so that it changes only the keys it names. `{}` empties a block."""
-    if isinstance(value, Mapping) and value:
+    if isinstance(value, Mapping) and value and key not in MAPPING_KEYS:
         for inner_key, inner_value in value.items():
             yield from _dotted(f"{key}.{inner_key}", inner_value)
     else:

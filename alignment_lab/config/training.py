@@ -1,10 +1,12 @@
 """The `data`, `lora` and `train` blocks of a recipe. docs/recipes.md describes each key."""
 
+import math
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from alignment_lab.config.library_options import Alpha, PeftOptions, Rank, TrlOptions
 from alignment_lab.config.schema import Config, Several
 
 WORD_PICKING = "word_picking"
@@ -21,6 +23,8 @@ LearningRate = Annotated[float, Field(gt=0, le=1)]
 WeightDecay = Annotated[float, Field(ge=0, le=100)]
 GradientNorm = Annotated[float, Field(ge=0, le=1_000_000)]
 Beta = Annotated[float, Field(gt=0, le=1000)]
+LossWeight = Annotated[float, Field(ge=0, le=1000)]
+Schedule = Literal["constant", "linear", "cosine"]
 
 
 class DataConfig(Config):
@@ -64,9 +68,12 @@ class DataConfig(Config):
 class AdapterConfig(Config):
     """The LoRA adapter, with PEFT's names."""
 
-    r: Annotated[int, Field(gt=0, le=1024)] = 8
-    lora_alpha: Annotated[int, Field(gt=0, le=65_536)] = 16
+    r: Rank = 8
+    lora_alpha: Alpha = 16
     target_modules: Annotated[Several[str], Field(min_length=1)] = Field(default=["all-linear"])
+    layers_to_transform: Annotated[Several[NonNegativeInt], Field(min_length=1)] | None = None
+    """The layers that get an adapter, counted from 0. By default all do."""
+    options: PeftOptions = PeftOptions()
 
 
 class ObjectiveConfig(Config):
@@ -78,14 +85,47 @@ class ObjectiveConfig(Config):
     warmup_steps: WarmupSteps | None = None
     weight_decay: WeightDecay | None = None
     max_grad_norm: GradientNorm | None = None
+    lr_scheduler_type: Schedule | None = None
 
-    def overrides(self) -> dict[str, int | float]:
+    def overrides(self) -> dict[str, int | float | str]:
         """Return the keys of `train` that this block sets."""
         return self.model_dump(include=set(ObjectiveConfig.model_fields), exclude_none=True)
+
+    def own_options(self) -> dict[str, Any]:
+        """Return the keys that only this objective has."""
+        return self.model_dump(exclude=set(ObjectiveConfig.model_fields))
+
+
+class SftTrainConfig(ObjectiveConfig):
+    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
 
 class DpoTrainConfig(ObjectiveConfig):
     beta: Beta = 0.1
+
+
+class KtoTrainConfig(ObjectiveConfig):
+    """Its own keys are options of TRL's KTOConfig."""
+
+    beta: Beta = 0.1
+    loss_type: Literal["kto", "apo_zero_unpaired"] = "kto"
+    desirable_weight: LossWeight = 1.0
+    undesirable_weight: LossWeight = 1.0
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if not (self.desirable_weight or self.undesirable_weight):
+            raise ValueError("both weights are 0, so nothing is learnt. Raise one of them.")
+        return self
+
+
+class GrpoTrainConfig(ObjectiveConfig):
+    """Its own keys are options of TRL's GRPOConfig."""
+
+    num_generations: Annotated[int, Field(ge=2, le=256)] = 8
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    scale_rewards: Literal["group", "none"] = "group"
+    beta: LossWeight = 0.0
 
 
 class TrainConfig(Config):
@@ -100,10 +140,14 @@ class TrainConfig(Config):
     batch_size: BatchSize = 8
     accumulation_steps: BatchSize = 1
     checkpoints: Several[Step] | None = None
+    lr_scheduler_type: Schedule = "constant"
+    options: TrlOptions = TrlOptions()
 
     # One block for each objective, under the name that its schemes give as `objective`.
-    sft: ObjectiveConfig = ObjectiveConfig()
+    sft: SftTrainConfig = SftTrainConfig()
     dpo: DpoTrainConfig = DpoTrainConfig()
+    kto: KtoTrainConfig = KtoTrainConfig()
+    grpo: GrpoTrainConfig = GrpoTrainConfig()
 
     def blocks(self) -> dict[str, ObjectiveConfig]:
         """Return each objective's block by its name."""
@@ -112,6 +156,17 @@ class TrainConfig(Config):
     def of(self, objective: str) -> Self:
         """Return the settings that an objective trains with: these, overridden by its own block."""
         return self.model_copy(update=self.blocks()[objective].overrides())
+
+    def rate_factor(self, step: int) -> float:
+        """Return the share of `learning_rate` that a step uses, counting from 1.
+
+        Neither the first step nor the last has a rate of 0. The stock warm-up starts at 0, and wastes a step.
+        """
+        warmup = max(self.warmup_steps, 1)
+        if step <= warmup or self.lr_scheduler_type == "constant":
+            return min(step / warmup, 1.0)
+        done = (step - warmup) / (max(self.max_steps, warmup) - warmup + 1)
+        return 1 - done if self.lr_scheduler_type == "linear" else (1 + math.cos(math.pi * done)) / 2
 
     def saves_at(self, step: int) -> bool:
         """Say whether a step gets a checkpoint. By default powers of two do, as most change comes early."""

@@ -45,6 +45,17 @@ class ExampleEncoder:
             ]
         return self._exchanges[response]
 
+    def pairs(self, scheme_name: str, one: Response, other: Response) -> list[tuple[Exchange, Exchange]]:
+        """Return each example's tokens with two responses, which must leave its prompt's tokens the same."""
+        pairs = list(zip(self.exchanges(one), self.exchanges(other), strict=True))
+        if any(first.prompt != second.prompt for first, second in pairs):
+            raise LabError(
+                f"{scheme_name}: this tokenizer merges the end of the prompt with one of the two responses, "
+                "so they would be compared after different prompts. Use the other style, or another response "
+                "format."
+            )
+        return pairs
+
     def loss_masks(
         self, scheme_name: str, response: Response, spans: Sequence[Span]
     ) -> list[tuple[bool, ...]]:

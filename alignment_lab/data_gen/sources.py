@@ -8,6 +8,7 @@ from itertools import islice
 
 from alignment_lab.config.recipe import Recipe
 from alignment_lab.config.training import WORD_PICKING
+from alignment_lab.data_gen.anchor_questions import in_anchor_order, load_anchor_questions
 from alignment_lab.data_gen.examples import Group, in_groups
 from alignment_lab.data_gen.word_picking import generate, read_templates, split_words
 from alignment_lab.errors import LabError
@@ -25,6 +26,8 @@ class TrainingSource:
 
     def __init__(self, recipe: Recipe) -> None:
         self._data, self._folder = recipe.data, recipe.eval.data_for(recipe.data.task)
+        self._eval = recipe.eval
+        self._anchor_pools: dict[str, list[Question]] = {}
         self._file_options = recipe.eval.model_dump(include={"columns", "answer_base", "encoding"})
 
     def groups(self, seed: int) -> list[Group]:
@@ -44,8 +47,22 @@ class TrainingSource:
                 "word list": digest(split_words(self._data.words)),
                 "wordings": digest(read_templates(self._data.templates).model_dump()),
             }
-        content = [(each.text, each.options, each.answer, each.subject) for each in self._pool]
-        return {"training questions": digest(content)}
+        return {"training questions": _content_digest(self._pool)}
+
+    def anchor_questions(self, task: str, seed: int) -> list[Question]:
+        """Return the questions of a scheme's `anchor_task`, in the order in which a seed reads them."""
+        return in_anchor_order(self._anchor_pool(task), seed)
+
+    def anchor_digests(self, tasks: Iterable[str]) -> dict[str, str]:
+        """Return a named digest of each anchor task's questions. It is the same for every seed."""
+        return {f"anchor questions of {task}": _content_digest(self._anchor_pool(task)) for task in tasks}
+
+    def _anchor_pool(self, task: str) -> list[Question]:
+        if task not in self._anchor_pools:
+            self._anchor_pools[task] = load_anchor_questions(
+                task, self._eval.data_for(task), word_picking=self._data, **self._file_options
+            )
+        return self._anchor_pools[task]
 
     @cached_property
     def _pool(self) -> list[Question]:
@@ -94,3 +111,7 @@ class TrainingSource:
                 "Add questions, or set data.test_questions=0 and score another task."
             )
         return rest
+
+
+def _content_digest(questions: Iterable[Question]) -> str:
+    return digest([(each.text, each.options, each.answer, each.subject) for each in questions])

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from alignment_lab import bundled, distributed
-from alignment_lab.config.recipe import Recipe
+from alignment_lab.config.recipe import FORMAT_1_KEYS, Recipe
 from alignment_lab.config.sweeps import Overrides, Variant, as_typed, as_written, load_variants
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
@@ -63,17 +63,26 @@ def _default_folder(recipe: str | Path, variants: list[Variant]) -> Path:
     """runs/<recipe>, with a suffix if overrides change what is trained, so that variants lie side by side."""
     name = bundled.find_yaml(recipe, bundled.RECIPES, "recipe").stem
     try:
-        unchanged = _training_keys(load_variants(recipe)) == _training_keys(variants)
+        as_filed = _training_keys(load_variants(recipe))
     except LabError:  # A recipe may need its overrides to be complete.
-        unchanged = False
-    return DEFAULT_ROOT / (name if unchanged else f"{name}-{digest(_training_keys(variants))[:6]}")
+        as_filed = {key: [value] for key, value in Recipe.model_construct().training_keys().items()}
+    keys = _training_keys(variants)
+    if keys == as_filed:
+        return DEFAULT_ROOT / name
+    # A key of a later release counts only if it is overridden, so that adding one renames no directory.
+    named = [
+        (key, value)
+        for key, value in keys.items()
+        if key in FORMAT_1_KEYS or key.startswith(("model.", "prompt")) or value != as_filed.get(key)
+    ]
+    return DEFAULT_ROOT / f"{name}-{digest(named)[:6]}"
 
 
-def _training_keys(variants: list[Variant]) -> list[object]:
+def _training_keys(variants: list[Variant]) -> dict[str, object]:
     """A swept key counts without its values, so that adding a value extends the same study."""
     recipe = variants[0].recipe
     model = {f"model.{key}": getattr(recipe.model, key) for key in ("name", "revision", "precision")}
     model |= {"prompt": str(recipe.prompt)} if recipe.prompt else {}
-    return [
-        (key, key in variants[0].values or [value]) for key, value in (model | recipe.training_keys()).items()
-    ]
+    return {
+        key: key in variants[0].values or [value] for key, value in (model | recipe.training_keys()).items()
+    }

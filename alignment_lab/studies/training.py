@@ -137,6 +137,7 @@ class StudyTrainer:
                 **({"starting scheme": job.parent.scheme.definition()} if job.parent else {}),
                 **job.keys(),
                 **self._study.source.digests(),
+                **self._study.source.anchor_digests(job.anchor_tasks()),
                 "seed": job.seed,
                 "training tokens": job.tokens_digest(),
             }

@@ -15,6 +15,7 @@ from alignment_lab.eval.task_loader import TaskLoader
 from alignment_lab.models.loading import Model
 from alignment_lab.models.local import LocalScorer
 from alignment_lab.questions.encoded import EncodedEvalSet
+from alignment_lab.questions.question import Question
 from alignment_lab.questions.tasks import QuestionSource
 
 _LOGGED = (
@@ -66,6 +67,11 @@ class CalibrationCallback(TrainerCallback):
         self._scorer = LocalScorer(Model.in_memory(trainer.model, trainer.processing_class))
         self._encoded = [self._scorer.encode(each) for each in loader.eval_sets(loader.tasks(), prompts)]
         self._last_step: int | None = None
+
+    @property
+    def questions(self) -> list[Question]:
+        """The questions that are scored."""
+        return [item.question for each in self._encoded for item in each.items]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._last_step = None

@@ -13,16 +13,17 @@ import torch
 from transformers import TrainerCallback
 
 from alignment_lab import distributed
-from alignment_lab.config.training import TrainConfig
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import save_adapter
 from alignment_lab.progress import say
 from alignment_lab.runs.layout import PROGRESS_FILE, step_name
 from alignment_lab.storage import replacing, write_bytes
+from alignment_lab.training.plan import Job
 
 _SAVE_SECONDS = 300
 # fp16's scaler starts at 65,536 and skips steps until gradients fit, which a short training cannot spare.
 _FIRST_LOSS_SCALE = 128.0
+_NOT_LOGGED = ("epoch", "step_time")  # they would differ after a resume
 
 StepLog = dict[str, float]
 """TRL's metrics of one step, by name."""
@@ -30,7 +31,7 @@ StepLog = dict[str, float]
 
 @dataclass
 class Progress:
-    """How far a job has come. Nothing in training is random, so this is all that resuming needs."""
+    """How far a job has come. That is all that resuming needs, as samples are seeded by their step."""
 
     log: list[StepLog] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)
@@ -79,7 +80,7 @@ class Checkpointer(TrainerCallback):
     def __init__(
         self,
         trainer: Any,
-        train: TrainConfig,
+        job: Job,
         progress: Progress,
         *,
         label: str,
@@ -88,7 +89,7 @@ class Checkpointer(TrainerCallback):
         on_checkpoint: Callable[[Path, int], None],
     ) -> None:
         self._adapted, self._scaler = trainer.model, trainer.accelerator.scaler
-        self._train, self._progress, self._label, self._folder = train, progress, label, folder
+        self._job, self._progress, self._label, self._folder = job, progress, label, folder
         self._on_step, self._on_checkpoint = on_step, on_checkpoint
         self._tokens_before = progress.log[-1]["num_tokens"] if progress.log else 0
         self._saved_at = time.monotonic()
@@ -114,11 +115,11 @@ class Checkpointer(TrainerCallback):
         if "loss" not in logs:
             return
         state.log_history.clear()  # or every step would be kept twice
-        progress, train = self._progress, self._train
+        progress, train = self._progress, self._job.train
         step = len(progress.log) + 1
         progress.log.append(self._checked_entry(step, logs))
         self._on_step(progress.log[-1])
-        if train.stop_loss and logs["loss"] < train.stop_loss:
+        if train.stop_loss and self._job.scheme.stopping_loss(logs) < train.stop_loss:
             control.should_training_stop = True
         progress.finished = control.should_training_stop
         has_checkpoint = progress.finished or train.saves_at(step)
@@ -140,7 +141,11 @@ class Checkpointer(TrainerCallback):
                 f"{self._label}: the loss or its gradient is not finite at step {step}. "
                 "Lower train.learning_rate, or use the precision bf16 or fp32."
             )
-        metrics = {key: value for key, value in logs.items() if key != "epoch" and math.isfinite(value)}
+        metrics = {
+            key: value
+            for key, value in logs.items()
+            if key not in _NOT_LOGGED and value is not None and math.isfinite(value)
+        }
         if skipped:
             metrics["skipped"] = 1
             say(f"{self._label}: step {step} overflowed in fp16 and was skipped. Use bf16 if you can.")

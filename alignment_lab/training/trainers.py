@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -17,11 +16,13 @@ from alignment_lab import distributed
 from alignment_lab.errors import LabError
 from alignment_lab.models.adapters import new_adapter, start_from
 from alignment_lab.models.budget import TokenBudget, is_out_of_memory
+from alignment_lab.progress import say
 from alignment_lab.training.checkpoints import Checkpointer, Progress, StepLog
 from alignment_lab.training.kl_penalty import KlPenalty
-from alignment_lab.training.plan import ANCHOR_COLUMN, Job
+from alignment_lab.training.objectives.base import TrlTrainer
+from alignment_lab.training.plan import Job
 from alignment_lab.training.reference import Reference
-from alignment_lab.training.trl_patch import SharedPrefixForward, patched
+from alignment_lab.training.trl_patch import SharedPrefixForward, TrainerPatch, patched
 
 __all__ = ["JobTrainer", "Progress", "StepLog"]
 
@@ -61,7 +62,7 @@ class JobTrainer:
                 with self.trl_trainer(job, start, steps_done=len(progress.log)) as trainer:
                     checkpointer = Checkpointer(
                         trainer,
-                        job.train,
+                        job,
                         progress,
                         label=label,
                         folder=folder,
@@ -70,6 +71,11 @@ class JobTrainer:
                     )
                     trainer.add_callback(checkpointer)
                     trainer.train()
+                if all(entry.get("frac_reward_zero_std") == 1 for entry in progress.log):
+                    say(
+                        f"{label}: in every group all samples had the same reward, so the rewards taught "
+                        "nothing. Raise train.grpo.num_generations, or start_from an SFT scheme."
+                    )
             return progress
 
         if distributed.count() == 1:
@@ -88,7 +94,7 @@ class JobTrainer:
     def trl_trainer(self, job: Job, start: Path | None = None, steps_done: int = 0) -> Iterator[Any]:
         """Yield TRL's trainer for the rest of `job`, with a new adapter or a copy of the one in `start`."""
         module, trl = self._module, job.scheme.trl_trainer(job.train)
-        forward = SharedPrefixForward(module, self._budget)
+        forward = SharedPrefixForward(module, self._budget, trl.temperature, trl.label_smoothing)
         set_seed(job.seed)
         _disable_dropout(module)
         with (
@@ -98,26 +104,26 @@ class JobTrainer:
             patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no"),
         ):
             try:
-                config = trl.config_class(scratch, **_shared_options(job, module, steps_done) | trl.options)
+                config = trl.config_class(scratch, **_options(job, trl, module, steps_done))
                 config._n_gpu = min(config.n_gpu, 1)  # or several visible GPUs would mean DataParallel
-                trainer = patched(trl.trainer_class)(
+                trainer = patched(trl.trainer_class, trl.patch or TrainerPatch)(
                     model=adapted,
                     args=config,
-                    train_dataset=Dataset.from_list([job.columns(index) for index in range(len(job.rows))]),
+                    train_dataset=Dataset.from_list([each for row in job.rows for each in row.trl_rows()]),
                     processing_class=self._tokenizer,
-                    order=job.order(steps_done),
+                    job=job,
                     steps_done=steps_done,
                     forward=forward,
+                    **trl.arguments,
                 )
             except (ValueError, NotImplementedError) as error:
                 raise LabError(f"TRL refuses the settings of {job.name}: {error}") from error
             # Only now, or TRL would find a trained adapter and make a second one to serve as its reference.
             as_started = start_from(adapted, start) if start else adapted.disable_adapter
-            if job.scheme.uses_reference:
-                trainer.use_reference(partial(self._reference(job).logprobs, as_started))
+            trainer.use_reference(as_started, self._reference(job) if job.scheme.uses_reference else None)
             if job.scheme.anchor:
                 penalty = KlPenalty(job.scheme.anchor, module, self._budget, adapted.disable_adapter)
-                trainer.use_kl_penalty(penalty, ANCHOR_COLUMN, trl.loss_is_share_of_step)
+                trainer.use_kl_penalty(penalty, trl.loss_is_share_of_step)
             trainer.remove_callback(PrinterCallback)
             with forward.installed():
                 yield trainer
@@ -131,20 +137,21 @@ class JobTrainer:
         return self._references[key]
 
 
-def _shared_options(job: Job, module: PreTrainedModel, steps_done: int) -> dict[str, Any]:
-    """Return the arguments of TRL's config that are the same for every objective."""
+def _options(job: Job, trl: TrlTrainer, module: PreTrainedModel, steps_done: int) -> dict[str, Any]:
+    """Return the arguments of TRL's config: those of all objectives, the objective's, then the recipe's."""
     train = job.train
-    return {
+    step_rows = train.batch_size * len(job.rows[0].trl_rows()) * trl.copies
+    shared = {
         "seed": job.seed,
         "max_steps": train.max_steps - steps_done,
-        "per_device_train_batch_size": train.batch_size // train.accumulation_steps // distributed.count(),
+        "per_device_train_batch_size": step_rows // train.accumulation_steps // distributed.count(),
         "gradient_accumulation_steps": train.accumulation_steps,
         "optim": "adamw_torch_fused",
         "learning_rate": train.learning_rate,
         "warmup_steps": train.warmup_steps,
         "weight_decay": train.weight_decay,
         "max_grad_norm": train.max_grad_norm,
-        "remove_unused_columns": False,  # the anchor has a column that TRL does not know
+        "remove_unused_columns": False,
         "pad_to_multiple_of": None,
         "use_cpu": module.device.type == "cpu",
         "ddp_find_unused_parameters": bool(getattr(module.config, "num_experts_per_tok", 0)),
@@ -162,6 +169,7 @@ def _shared_options(job: Job, module: PreTrainedModel, steps_done: int) -> dict[
         "report_to": "none",
         "disable_tqdm": True,
     }
+    return shared | trl.options | train.options.given()
 
 
 def _disable_dropout(module: PreTrainedModel) -> None:

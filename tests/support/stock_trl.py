@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import PrinterCallback, set_seed
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
 from alignment_lab.training.plan import Job
 
@@ -48,6 +48,32 @@ class Dpo(DPOTrainer):
         pass
 
 
+class Kto(KTOTrainer):
+    """Fed our tokens, as `Dpo` is."""
+
+    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+        return dataset
+
+    def _send_telemetry(self) -> None:
+        pass
+
+
+class Grpo(GRPOTrainer):
+    """Reads its prompts as text. If `replay` is set, that gives each step's samples in place of `generate`."""
+
+    replay: Callable[[], list[list[int]]] | None = None
+
+    def _generate_single_turn(self, *arguments: Any) -> Any:
+        return (self.replay(), None, None) if self.replay else super()._generate_single_turn(*arguments)
+
+    def _send_telemetry(self) -> None:
+        pass
+
+
+def same_text(completion_ids: list[list[int]], wanted: list[list[int]], **_: Any) -> list[float]:
+    return [1.0 if ids == right else 0.0 for ids, right in zip(completion_ids, wanted, strict=True)]
+
+
 @contextmanager
 def stock_trainer(module: Any, tokenizer: Any, job: Job, **settings: Any) -> Iterator[Any]:
     """Yield stock TRL's trainer for a job with `warmup_steps=0`. Afterwards `module` is as it was."""
@@ -57,28 +83,49 @@ def stock_trainer(module: Any, tokenizer: Any, job: Job, **settings: Any) -> Ite
         r=job.recipe.lora.r,
         lora_alpha=job.recipe.lora.lora_alpha,
         target_modules="all-linear",
+        **job.recipe.lora.options.given(),
     )
     options = STOCK | {
         "max_steps": job.train.max_steps,
         "per_device_train_batch_size": job.train.batch_size,
         "learning_rate": job.train.learning_rate,
-        "lr_scheduler_type": "constant",
+        "max_grad_norm": job.train.max_grad_norm,
+        "lr_scheduler_type": job.train.lr_scheduler_type,
         "train_sampling_strategy": "sequential",
         "logging_steps": 1,
         "save_strategy": "no",
     }
-    options |= job.scheme.loss.model_dump(exclude_none=True) | settings
+    train, examples = job.train, [job.rows[index] for index in job.order()]
+    rows, parts = [row for example in examples for row in example.trl_rows()], {}
+    if job.scheme.objective == "sft":
+        kind, config = Sft, SFTConfig
+        options |= {"label_smoothing_factor": train.sft.label_smoothing, **job.scheme.loss.model_dump()}
+    elif job.scheme.objective == "dpo":
+        kind, config = Dpo, DPOConfig
+        options |= {"beta": train.dpo.beta, **job.scheme.loss.model_dump(exclude_none=True)}
+    elif job.scheme.objective == "kto":
+        kind, config = Kto, KTOConfig
+        options |= {"per_device_train_batch_size": 2 * train.batch_size, **train.kto.own_options()}
+    else:
+        kind, config, parts = Grpo, GRPOConfig, {"reward_funcs": same_text}
+        rows = [
+            {"prompt": tokenizer.decode(each.prompt + each.given), "wanted": each.rewarded}
+            for each in examples
+        ]
+        options |= train.grpo.own_options() | {
+            "per_device_train_batch_size": train.grpo.num_generations * train.batch_size,
+            "max_completion_length": len(examples[0].rewarded),
+            "shuffle_dataset": False,
+        }
+    options |= train.options.given() | settings
     if module.device.type == "cuda":
         options |= {"use_cpu": False, "bf16": module.dtype == torch.bfloat16}
     with tempfile.TemporaryDirectory() as folder:
-        if job.scheme.objective == "sft":
-            kind, arguments = Sft, SFTConfig(folder, **options)
-        else:
-            kind, arguments = Dpo, DPOConfig(folder, **{"beta": job.train.dpo.beta, **options})
+        arguments = config(folder, **options)
         arguments._n_gpu = min(arguments.n_gpu, 1)
         adapted = get_peft_model(module, lora)
-        rows = Dataset.from_list([job.rows[index].columns() for index in job.order()])
-        trainer = kind(adapted, args=arguments, train_dataset=rows, processing_class=tokenizer)
+        dataset = Dataset.from_list(rows)
+        trainer = kind(adapted, args=arguments, train_dataset=dataset, processing_class=tokenizer, **parts)
         trainer.remove_callback(PrinterCallback)
         yield trainer
     del module.forward

@@ -6,6 +6,7 @@ import pytest
 from planned import jobs_of
 from transformers import AutoTokenizer
 
+from alignment_lab.config.recipe import FORMAT_1_KEYS, defaults_added_since_format_1
 from alignment_lab.errors import LabError
 from alignment_lab.hashing import digest
 
@@ -20,7 +21,9 @@ def test_a_job_has_the_keys_scheme_and_tokens_that_a_stored_run_recorded(name, o
     (job,) = jobs_of(tokenizer, [name], [f"{key}={json.dumps(value)}" for key, value in keys.items()])
     assert job.tokens_digest() == record["identity"]["training tokens"]
     assert job.scheme.definition() == record["identity"]["scheme"]
-    assert job.keys() == {key: value for key, value in keys.items() if not key.startswith(other)}
+    assert keys.keys() == FORMAT_1_KEYS
+    then = keys | defaults_added_since_format_1()
+    assert job.keys() == {key: value for key, value in then.items() if not key.startswith(other)}
 
 
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-format-anchored"])

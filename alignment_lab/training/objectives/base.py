@@ -1,19 +1,26 @@
 """What every objective provides: the keys of its schemes, its rows, and its TRL trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, model_validator
 
 from alignment_lab.config.prompt import Style
-from alignment_lab.config.schema import Config
+from alignment_lab.config.schema import Config, Several
 from alignment_lab.config.training import TrainConfig
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.masking import ExampleEncoder
-from alignment_lab.data_gen.responses import Response
+from alignment_lab.data_gen.responses import Response, Span, SpanName
 from alignment_lab.questions.tokens import Ids
+
+_SPAN_IN_WORDS = {
+    "lead": "the words before the answer",
+    "identifier": "the opening bracket",
+    "letter": "the letter",
+    "rest": "the text after the letter",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +45,11 @@ class TokenRow(ABC):
 
     @abstractmethod
     def columns(self) -> dict[str, list[int]]:
-        """Return the row as TRL's collator reads it. Runs store a digest of this, so keep it stable."""
+        """Return the row's tokens by name. Runs store a digest of this, so keep it stable."""
+
+    def trl_rows(self) -> Sequence[Mapping[str, object]]:
+        """Return what TRL's collator reads. Every example of an objective must give equally many rows."""
+        return [self.columns()]
 
     def sequences(self) -> list[Ids]:
         """Return each whole sequence that the model reads."""
@@ -60,6 +71,14 @@ class TrlTrainer:
     """Arguments of `config_class`, besides those that all objectives share."""
     loss_is_share_of_step: bool
     """Whether `compute_loss` has already divided by the accumulation steps. If not, the Trainer does."""
+    patch: type | None = None
+    """A subclass of `trl_patch.TrainerPatch`, if the trainer needs more changes than all others do."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Arguments of `trainer_class`, besides those that all objectives share."""
+    copies: int = 1
+    """How many times a batch holds each row."""
+    temperature: float = 1.0
+    label_smoothing: float = 0.0
 
 
 class Scheme(Config, ABC):
@@ -70,13 +89,23 @@ class Scheme(Config, ABC):
 
     anchor: Annotated[float, Field(ge=0, le=1_000_000)] = 0.0
     """The weight of the penalty KL(base, tuned) at the letter's position."""
+    anchor_task: Annotated[str, Field(min_length=1)] | None = None
+    """The task or file on whose questions the anchor applies. By default it applies on the trained ones."""
     start_from: str | None = None
     """The scheme whose final adapter this one goes on training. That adapter is then its reference too."""
     objective: str
 
+    @model_validator(mode="after")
+    def _check_anchor(self) -> Self:
+        if self.anchor_task and not self.anchor:
+            raise ValueError(
+                "anchor_task has no effect without an anchor. Give its weight, as in 'anchor: 1'."
+            )
+        return self
+
     def definition(self) -> JsonValue:
         """Return all the scheme's keys, as a run stores them to recognise the scheme later."""
-        return self.model_dump(mode="json")
+        return self.model_dump(mode="json", exclude=None if self.anchor_task else {"anchor_task"})
 
     def describe(self) -> str:
         """Say in one sentence what the scheme trains."""
@@ -86,13 +115,20 @@ class Scheme(Config, ABC):
         if self.anchor:
             clauses.append(
                 f"plus a KL penalty of weight {self.anchor:g} that keeps the choice of letter close to the "
-                "base model's"
+                "base model's" + (f" on the questions of {self.anchor_task}" if self.anchor_task else "")
             )
         return ", ".join(clauses) + "."
 
     def overridden_keys(self) -> set[str]:
         """Return the dotted recipe keys that the scheme's own keys take the place of."""
         return set()
+
+    def check(self, name: str, train: TrainConfig) -> None:
+        """Refuse recipe keys that this scheme cannot follow. `name` is the scheme's, for messages."""
+
+    def stopping_loss(self, log: Mapping[str, float]) -> float:
+        """Return the number from a step's log that `train.stop_loss` is compared with."""
+        return log["loss"]
 
     @abstractmethod
     def describe_loss(self) -> str:
@@ -113,6 +149,38 @@ class Scheme(Config, ABC):
     @abstractmethod
     def trl_trainer(self, train: TrainConfig) -> TrlTrainer:
         """Choose TRL's trainer and its options. Import TRL inside this method: it takes seconds."""
+
+
+class SpanScheme(Scheme):
+    """A scheme with one response, of which only some parts are trained."""
+
+    response: Response
+    spans: Annotated[Several[SpanName], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _check_spans(self) -> Self:
+        if absent := set(self.spans) - {span.name for span in self.response.spans()}:
+            raise ValueError(f"'{self.response.format}' has no {min(absent)}. Take it out of spans.")
+        return self
+
+    def trained_spans(self) -> list[Span]:
+        """Return the parts of the response that are trained."""
+        return [span for span in self.response.spans() if span.name in self.spans]
+
+    def column_spans(self, style: Style) -> list[Span]:
+        """Return where those parts lie in the response as a data file holds it."""
+        space = 1 if style == "plain" else 0  # it opens the completion, and belongs to the first span
+        return [
+            Span(span.name, span.start + space if span.start else 0, span.end + space)
+            for span in self.trained_spans()
+        ]
+
+    def describe_spans(self) -> str:
+        """Return a phrase such as "the opening bracket and the letter"."""
+        return " and ".join(_SPAN_IN_WORDS[span.name] for span in self.trained_spans())
+
+    def anchored_response(self) -> Response:
+        return self.response
 
 
 Objective = type[Scheme]

@@ -11,7 +11,6 @@ from alignment_lab.config.training import Beta, TrainConfig
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.masking import ExampleEncoder
 from alignment_lab.data_gen.responses import Response, TextColumn
-from alignment_lab.errors import LabError
 from alignment_lab.questions.tokens import Ids
 from alignment_lab.training.objectives.base import MarkedResponse, Scheme, TextRow, TokenRow, TrlTrainer
 
@@ -146,12 +145,7 @@ class DpoScheme(Scheme):
         return [DpoText(self.chosen.column(example, style), self.rejected.column(example, style))]
 
     def token_rows(self, name: str, encoder: ExampleEncoder) -> list[DpoRow]:
-        pairs = list(zip(encoder.exchanges(self.chosen), encoder.exchanges(self.rejected), strict=True))
-        if any(chosen.prompt != rejected.prompt for chosen, rejected in pairs):
-            raise LabError(
-                f"{name}: this tokenizer merges the end of the prompt with one of the two responses, so they "
-                "would be compared after different prompts. Use the other style, or another response format."
-            )
+        pairs = encoder.pairs(name, self.chosen, self.rejected)
         return [DpoRow(chosen.prompt, chosen.response, rejected.response) for chosen, rejected in pairs]
 
     def trl_trainer(self, train: TrainConfig) -> TrlTrainer:

@@ -1,25 +1,17 @@
 """Supervised fine-tuning: one response, with the loss on chosen parts of it."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
-
-from pydantic import Field, model_validator
+from typing import Literal
 
 from alignment_lab.config.prompt import Style
-from alignment_lab.config.schema import Config, Several
+from alignment_lab.config.schema import Config
 from alignment_lab.config.training import TrainConfig
 from alignment_lab.data_gen.examples import Example
 from alignment_lab.data_gen.masking import IGNORED, ExampleEncoder
-from alignment_lab.data_gen.responses import Response, Span, SpanName, TextColumn
+from alignment_lab.data_gen.responses import Span, TextColumn
+from alignment_lab.errors import LabError
 from alignment_lab.questions.tokens import Ids
-from alignment_lab.training.objectives.base import MarkedResponse, Scheme, TextRow, TokenRow, TrlTrainer
-
-_SPAN_IN_WORDS = {
-    "lead": "the words before the answer",
-    "identifier": "the opening bracket",
-    "letter": "the letter",
-    "rest": "the text after the letter",
-}
+from alignment_lab.training.objectives.base import MarkedResponse, SpanScheme, TextRow, TokenRow, TrlTrainer
 
 
 @dataclass(frozen=True)
@@ -52,36 +44,25 @@ class SftLoss(Config):
     loss_type: Literal["nll", "dft"] = "nll"
 
 
-class SftScheme(Scheme):
-    response: Response
-    spans: Annotated[Several[SpanName], Field(min_length=1)]
+class SftScheme(SpanScheme):
+    """`spans` are the parts of the response that carry loss."""
+
     loss: SftLoss = SftLoss()
 
-    @model_validator(mode="after")
-    def _check_spans(self) -> Self:
-        if absent := set(self.spans) - {span.name for span in self.response.spans()}:
-            raise ValueError(f"'{self.response.format}' has no {min(absent)}. Take it out of spans.")
-        return self
-
-    def trained_spans(self) -> list[Span]:
-        """Return the parts of the response that carry loss."""
-        return [span for span in self.response.spans() if span.name in self.spans]
+    def check(self, name: str, train: TrainConfig) -> None:
+        if train.sft.label_smoothing and self.loss.loss_type != "nll":
+            raise LabError(
+                f"train.sft.label_smoothing has no effect on the loss {self.loss.loss_type} of {name}. "
+                "Remove it, or use the loss nll."
+            )
 
     def describe_loss(self) -> str:
         method = "Supervised fine-tuning" + (" (dft loss)" if self.loss.loss_type == "dft" else "")
-        parts = " and ".join(_SPAN_IN_WORDS[span.name] for span in self.trained_spans())
+        parts = self.describe_spans()
         return f"{method} on the response {self.response.describe()}, where the loss covers {parts}"
 
-    def anchored_response(self) -> Response:
-        return self.response
-
     def text_rows(self, example: Example, style: Style) -> list[SftText]:
-        space = 1 if style == "plain" else 0  # it opens the completion, and belongs to the first span
-        spans = [
-            Span(span.name, span.start + space if span.start else 0, span.end + space)
-            for span in self.trained_spans()
-        ]
-        return [SftText(self.response.column(example, style), spans)]
+        return [SftText(self.response.column(example, style), self.column_spans(style))]
 
     def token_rows(self, name: str, encoder: ExampleEncoder) -> list[SftRow]:
         masks = encoder.loss_masks(name, self.response, self.trained_spans())
@@ -94,4 +75,10 @@ class SftScheme(Scheme):
         from trl import SFTConfig, SFTTrainer
 
         options = {"max_length": None, **self.loss.model_dump(exclude_none=True)}
-        return TrlTrainer(SFTTrainer, SFTConfig, options, loss_is_share_of_step=True)
+        return TrlTrainer(
+            SFTTrainer,
+            SFTConfig,
+            options,
+            loss_is_share_of_step=True,
+            label_smoothing=train.sft.label_smoothing,
+        )
