@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--task", default="arc_challenge", help="the guard's questions")
     parser.add_argument("--data", type=Path, help="the folder that holds the tasks' files")
     parser.add_argument("--limit", type=int, default=256, help="the guard's; it changes the set-up time")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--learning-rate", type=float, default=5e-4)
     parser.add_argument("--row-count", type=int, help="train on only the first rows of the file")

@@ -143,7 +143,7 @@ class TrainConfig(Config):
     lr_scheduler_type: Schedule = "constant"
     options: TrlOptions = TrlOptions()
 
-    # One block for each objective, under the name that its schemes give as `objective`.
+    # An objective may have a block, under the name that its schemes give as `objective`.
     sft: SftTrainConfig = SftTrainConfig()
     dpo: DpoTrainConfig = DpoTrainConfig()
     kto: KtoTrainConfig = KtoTrainConfig()
@@ -155,7 +155,7 @@ class TrainConfig(Config):
 
     def of(self, objective: str) -> Self:
         """Return the settings that an objective trains with: these, overridden by its own block."""
-        return self.model_copy(update=self.blocks()[objective].overrides())
+        return self.model_copy(update=self.blocks().get(objective, ObjectiveConfig()).overrides())
 
     def rate_factor(self, step: int) -> float:
         """Return the share of `learning_rate` that a step uses, counting from 1.

@@ -149,7 +149,7 @@ class Checkpointer(TrainerCallback):
         if skipped:
             metrics["skipped"] = 1
             say(f"{self._label}: step {step} overflowed in fp16 and was skipped. Use bf16 if you can.")
-        return {"step": step, **metrics, "num_tokens": self._tokens_before + logs["num_tokens"]}
+        return {"step": step, **metrics, "num_tokens": self._tokens_before + logs.get("num_tokens", 0)}
 
     def _save_checkpoint(self, step: int) -> None:
         with replacing(self._folder / step_name(step)) as draft:

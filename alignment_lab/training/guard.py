@@ -110,7 +110,7 @@ class CalibrationGuard(TrainerCallback):
         handler.callbacks = [self, *(each for each in handler.callbacks if each is not self)]
         with self._trainer.accelerator.autocast(), self._model.for_scoring() as module:
             self._module = module  # its fast path has now been checked, in the trainer's precision
-        self._contexts = self._choose_contexts()
+        self._contexts = self._contexts or self._choose_contexts()
         self._unlogged_kls = []
         if state.global_step:
             self._start = self._stored_start(args, state)

@@ -14,7 +14,7 @@ from pydantic import JsonValue
 from alignment_lab import distributed
 from alignment_lab.config.recipe import Recipe
 from alignment_lab.config.sweeps import Variant
-from alignment_lab.config.training import WORD_PICKING, TrainConfig
+from alignment_lab.config.training import WORD_PICKING, ObjectiveConfig, TrainConfig
 from alignment_lab.data_gen.anchor_questions import letter_contexts
 from alignment_lab.data_gen.examples import Group, TrainingOrder
 from alignment_lab.data_gen.masking import ExampleEncoder
@@ -219,7 +219,7 @@ class _SeedData:
 def _affecting(scheme: Scheme, train: TrainConfig, values: Mapping[str, Any]) -> dict[str, Any]:
     """Leave out other objectives' keys, and those that the scheme or its objective's block overrides."""
     blocks = train.blocks()
-    own = blocks.pop(scheme.objective)
+    own = blocks.pop(scheme.objective, ObjectiveConfig())
     overridden = {f"train.{key}" for key in own.overrides()} | scheme.overridden_keys()
     others = tuple(f"train.{objective}." for objective in blocks)
     return {

@@ -59,7 +59,7 @@ class Kto(KTOTrainer):
 
 
 class Grpo(GRPOTrainer):
-    """Reads its prompts as text. If `replay` is set, that gives each step's samples in place of `generate`."""
+    """Reads its prompts as text. If set, `replay` gives the samples in place of `generate`."""
 
     replay: Callable[[], list[list[int]]] | None = None
 

@@ -29,7 +29,8 @@ NEW_SCHEMES = [
 ]
 # Adam would magnify the rounding in gradients near zero, and clipping would hide a wrong scale.
 PLAIN_STEPS = ["train.options.optim=sgd", "train.max_grad_norm=0", "train.learning_rate=0.2"]
-PLAIN_STEPS += ["data.counterbalance=false"]  # or the gradients of this model's letters would cancel
+# Counterbalancing would cancel the gradients of this model's letters, and small groups may earn no reward.
+PLAIN_STEPS += ["data.counterbalance=false", "data.questions=24", "train.grpo.num_generations=24"]
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ def anchored(tokenizer, name, folder, overrides=()):
         *((name, [], "llama") for name in NEW_SCHEMES),
         ("kto-mixed", ["train.kto.desirable_weight=3", "train.kto.undesirable_weight=0.1"], "mistral"),
         ("kto-choice", ["train.kto.loss_type=apo_zero_unpaired"], "llama"),
-        ("grpo-mixed", ["train.grpo={beta: 0.5, temperature: 1.3, num_generations: 12}"], "mistral"),
+        ("grpo-mixed", ["train.grpo={beta: 0.5, temperature: 1.3}"], "mistral"),
         ("grpo-choice", ["train.grpo.scale_rewards=none"], "llama"),
     ],
 )
@@ -284,7 +285,7 @@ def test_a_sweep_of_one_objectives_keys_repeats_only_its_schemes_and_the_dry_run
             "are the same",
         ),
         (
-            "objective: grpo\nresponse: {format: direct, letter: right}\nspans: letter\nanchor_task: embedded",
+            "objective: grpo\nresponse: {format: direct, letter: right}\nspans: letter\nanchor_task: x",
             "no effect",
         ),
     ],
@@ -293,6 +294,11 @@ def test_a_scheme_that_cannot_work_is_refused(keys, message, tmp_path):
     (tmp_path / "mine.yaml").write_text(keys)
     with pytest.raises(lab.LabError, match=message):
         load_schemes([str(tmp_path / "mine.yaml")])
+
+
+def test_too_many_samples_in_a_step_are_refused(byte_level):
+    with pytest.raises(lab.LabError, match="8,192 samples in a step"):
+        jobs_of(byte_level, ["grpo-format"], ["train.batch_size=32", "train.grpo.num_generations=256"])
 
 
 if __name__ == "__main__":

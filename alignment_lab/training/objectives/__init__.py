@@ -1,5 +1,4 @@
-"""The training objectives. To add one, write a file like sft.py, list it here, and give it a block in
-`TrainConfig`."""
+"""The training objectives. To add one, write a file like sft.py and list it here: see docs/training.md."""
 
 from alignment_lab.training.objectives.base import Objective
 from alignment_lab.training.objectives.dpo import DpoScheme

@@ -20,6 +20,8 @@ from alignment_lab.training.objectives.base import (
     TrlTrainer,
 )
 
+MAX_STEP_SAMPLES = 4096
+
 
 @dataclass(frozen=True)
 class GrpoText(TextRow):
@@ -56,6 +58,13 @@ class GrpoScheme(SpanScheme):
         if spans[-1].end - spans[0].start != sum(span.end - span.start for span in spans):
             raise ValueError("the sampled spans must follow each other. Add those between them to spans.")
         return self
+
+    def check(self, name: str, train: TrainConfig) -> None:
+        if (samples := train.batch_size * train.grpo.num_generations) > MAX_STEP_SAMPLES:
+            raise LabError(
+                f"{name} would draw {samples:,} samples in a step, over the limit of {MAX_STEP_SAMPLES:,}. "
+                "Lower train.batch_size or train.grpo.num_generations."
+            )
 
     def describe_loss(self) -> str:
         return (
