@@ -17,6 +17,8 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from trl import DPOConfig, DPOTrainer, SFTConfig
 
 from alignment_lab import CalibrationCallback, CalibrationGuard, LabError, distributed
+from alignment_lab.config.recipe import ModelConfig
+from alignment_lab.models.loading import Model
 from alignment_lab.training.stored_distributions import StoredDistributions
 
 pytestmark = pytest.mark.slow
@@ -71,9 +73,9 @@ def guarded(trainer, weight=WEIGHT, task=QUESTIONS, **options):
     return trainer
 
 
-def with_penalty_by_hand(trainer):
+def with_penalty_by_hand(trainer, start=None):
     """Add the penalty to the trainer's own loss, with a second copy of the model. For one batch a step."""
-    own_loss, start, trainer.kls = trainer.compute_loss, tiny_network(), []
+    own_loss, start, trainer.kls = trainer.compute_loss, start or tiny_network(), []
 
     def compute_loss(model, *args, **kwargs):
         kl = 0
@@ -175,6 +177,15 @@ def test_the_guard_holds_the_answers_of_a_model_in_bf16_or_on_the_general_path(d
         assert logged_kls(trainer)[0] < 1e-3
         final_kls.append(logged_kls(trainer)[-1])
     assert final_kls[1] < final_kls[0] / 3
+
+
+def test_qlora_gets_the_gradient_by_hand_too(tiny_model, tokenizer, tmp_path):
+    def in_4_bits():
+        return Model(ModelConfig(name=str(tiny_model), precision="nf4", device="cpu")).module
+
+    by_hand = with_penalty_by_hand(trainer_of("sft", tmp_path, tokenizer, model=in_4_bits()), in_4_bits())
+    trainer = guarded(trainer_of("sft", tmp_path, tokenizer, model=in_4_bits()))
+    assert_same_gradients(gradients_of(trainer), gradients_of(by_hand))
 
 
 def noisy_trainer(folder, tokenizer, lora=True, **settings):
