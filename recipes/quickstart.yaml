@@ -17,6 +17,8 @@ train:
   stop_loss: 0.05  # a scheme stops as soon as its training loss is under this
   dpo:
     beta: 0.5
+  kto:
+    beta: 0.5
 
 eval:
   tasks: [word_picking, general_knowledge]
