@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from alignment_lab.report.comparison import Comparison
     from alignment_lab.report.results import Results
     from alignment_lab.training.callback import CalibrationCallback
+    from alignment_lab.training.guard import CalibrationGuard
 
 __all__ = [
     "Audit",
     "CalibrationCallback",
+    "CalibrationGuard",
     "Calibrator",
     "Comparison",
     "LabError",
@@ -63,6 +65,7 @@ _HOMES = {
     "predict": "commands.predict",
     "refit": "commands.refit",
     "CalibrationCallback": "training.callback",
+    "CalibrationGuard": "training.guard",
     "LabError": "errors",
     "Predictions": "eval.predictions",
     "Results": "report.results",

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from alignment_lab.config.recipe import defaults_added_since_format_1
+
 Json = dict[str, Any]
 
 _COMMIT_LENGTH = 40
@@ -41,6 +43,7 @@ def training(stored: Json) -> Json:
     parts = stored["settings"] | stored["variant"] | stored["identity"] | {"seed": stored["seed"]}
     parts = {key: value for key, value in parts.items() if not key.startswith("model.")}
     parts["training questions"] = parts.pop("trained questions (of data.task, less data.test_questions)")
+    parts = defaults_added_since_format_1() | parts
     return stored | {"model": stored["variant"].get("model.name", ""), "tensors": None, "parts": parts}
 
 

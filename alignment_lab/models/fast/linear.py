@@ -14,7 +14,8 @@ _AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_ca
 
 def fast_products(device: torch.device) -> AbstractContextManager[object]:
     """Multiply frozen fp32 layers with oneDNN. torch's default, MKL, is half as fast on AMD's AVX-512."""
-    return _Linear(_product) if device.type == "cpu" and _AVX512 else nullcontext()
+    applies = device.type == "cpu" and _AVX512 and not torch.is_autocast_enabled("cpu")
+    return _Linear(_product) if applies else nullcontext()
 
 
 def in_fp32(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
