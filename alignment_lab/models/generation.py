@@ -1,6 +1,5 @@
 """Greedy decoding, which stops as soon as an answer can be read."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,8 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedModel, Stoppi
 
 from alignment_lab.config.wording import Wording
 from alignment_lab.models.fast.architectures import sharing_length
-from alignment_lab.models.fast.forward import ForwardPath, _logits_at, path_of
+from alignment_lab.models.fast.forward import ForwardPath, masked_logits, path_of
+from alignment_lab.models.fast.masks import Ancestry
 from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree
 from alignment_lab.progress import Advance
 from alignment_lab.questions.encoded import EncodedEvalSet, EncodedQuestion
@@ -88,40 +88,21 @@ def _write_together(model: PreTrainedModel, replies: Sequence[_Reply], budget: i
     chosen = []
     for nodes in np.array_split(every, -(-len(every) // budget)):
         ending = tree.last_node[np.isin(tree.last_node, nodes)] - nodes[0]
-        visible = ancestors(nodes)[:, : nodes[-1] + 1]
-        chosen += _next_tokens(model, cache, tree.tokens[nodes], tree.positions[nodes], visible, ending)
+        seen = slice(nodes[-1] + 1)
+        ancestry = Ancestry(tree.positions[seen], ancestors(nodes)[:, seen])
+        chosen += masked_logits(model, tree.tokens[nodes], ancestry, ending, cache).argmax(dim=-1).tolist()
 
-    writing, visible = [replies[index] for index in tree.order], ancestors(tree.last_node)
+    writing = [replies[index] for index in tree.order]
+    ancestry = Ancestry(tree.positions, ancestors(tree.last_node))
     while going := [at for at, token in enumerate(chosen) if writing[at].add(token)]:
         writing = [writing[at] for at in going]
-        visible = np.hstack([visible[going], np.eye(len(going), dtype=bool)])
         tokens = np.array([reply.tokens[-1] for reply in writing])
-        positions = np.array([len(reply.item.ids) + len(reply.tokens) - 1 for reply in writing])
-        chosen = _next_tokens(model, cache, tokens, positions, visible, np.arange(len(going)))
-
-
-def _next_tokens(
-    model: PreTrainedModel,
-    cache: DynamicCache,
-    tokens: Ints,
-    positions: Ints,
-    visible: NDArray[np.bool_],
-    columns: Ints,
-) -> list[int]:
-    """Add `tokens` to the cache, and return the most probable token after those at `columns`."""
-    mask = torch.zeros(visible.shape, dtype=model.dtype, device=model.device)
-    mask.masked_fill_(torch.as_tensor(~visible, device=model.device), torch.finfo(model.dtype).min)
-    name = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
-    logits = _logits_at(
-        model,
-        (np.zeros_like(columns), columns),
-        input_ids=torch.as_tensor(tokens[None], dtype=torch.long, device=model.device),
-        position_ids=torch.as_tensor(positions[None], dtype=torch.long, device=model.device),
-        attention_mask=mask[None, None],
-        use_cache=True,
-        **{name: cache},
-    )
-    return logits.argmax(dim=-1).tolist()
+        positions = [len(reply.item.ids) + len(reply.tokens) - 1 for reply in writing]
+        ancestry = Ancestry(
+            np.append(ancestry.positions, positions),
+            np.hstack([ancestry.visible[going], np.eye(len(going), dtype=bool)]),
+        )
+        chosen = masked_logits(model, tokens, ancestry, np.arange(len(going)), cache).argmax(dim=-1).tolist()
 
 
 def _write_alone(model: Any, reply: _Reply) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from copy import deepcopy
+from typing import Any
 
 import psutil
 import torch
@@ -9,6 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from alignment_lab.config.recipe import AdapterConfig
 from alignment_lab.models.adapters import new_adapter
+from alignment_lab.models.fast.architectures import continuing_length
+from alignment_lab.models.fast.forward import MOST_CACHE_COPIES, MOST_CACHED_BUDGETS
 from alignment_lab.models.loading import Model
 
 _RUNTIME_BYTES = 1e9  # the libraries themselves, or a GPU's context and workspace
@@ -35,6 +38,16 @@ class MemoryEstimate:
             2 * config.num_hidden_layers * config.hidden_size * shared / heads * self._item
         )
         self._per_passing_token = self._per_trained_token / config.num_hidden_layers
+        self._cache_copies = self._hybrid_cache_copies(config) if continuing_length(skeleton) else 0
+
+    def _hybrid_cache_copies(self, config: Any) -> float:
+        """Estimate the most that a batch's copies of the cache hold: keys, values and recurrent states."""
+        attending = config.layer_types.count("full_attention") / config.num_hidden_layers
+        total = MOST_CACHED_BUDGETS * self._budget * self._per_cached_token * attending
+        if recurrent := config.layer_types.count("linear_attention"):
+            state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+            total += MOST_CACHE_COPIES * recurrent * state * 4  # always in fp32
+        return total
 
     def adapter_bytes(self, lora: AdapterConfig) -> int:
         with new_adapter(deepcopy(self._skeleton), lora) as adapted:
@@ -42,7 +55,7 @@ class MemoryEstimate:
 
     def scoring(self, longest_prompt: int) -> float:
         cached = (longest_prompt + self._budget) * self._per_cached_token
-        return self._fixed + cached + self._budget * self._per_passing_token
+        return self._fixed + cached + self._cache_copies + self._budget * self._per_passing_token
 
     def training(self, tokens: int, adapter_bytes: int) -> float:
         """Estimate training's peak. The adapter counts four times: weights, gradients and Adam's moments."""

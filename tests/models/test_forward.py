@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import plain_logprobs, tiny_network
 from peft import LoraConfig, get_peft_model
+from tiny_families import tiny_of
 
 from alignment_lab.models.fast import linear, llama
 from alignment_lab.models.fast.architectures import SHARING_FAMILIES, sharing_length
@@ -14,19 +15,7 @@ from alignment_lab.models.fast.check import check_fast_path
 from alignment_lab.models.fast.forward import ForwardPath, next_token_logits, path_of
 from alignment_lab.models.fast.prefix_tree import PrefixTree
 
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 NO_HEADS = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "max_position_embeddings"], ...)
-OPTIONS = {
-    "cohere": {"logit_scale": 0.3},
-    "gemma": {"head_dim": 8},
-    "gemma2": {"head_dim": 8, "final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0},
-    "gemma3_text": {"head_dim": 8},
-    "granite": {"logits_scaling": 4.0},
-    "mixtral": {"num_local_experts": 4},
-    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 16},
-    "qwen3": {"head_dim": 8},
-    "qwen3_moe": EXPERTS,
-}
 LONG_ROPE = {
     "rope_type": "longrope",
     "rope_theta": 10000.0,
@@ -35,15 +24,12 @@ LONG_ROPE = {
     "original_max_position_embeddings": 16,
 }
 NOT_ALWAYS_SHARED = {
-    "sliding window": ("mistral", {"sliding_window": 16}),
-    "alternating window": ("gemma2", {**OPTIONS["gemma2"], "sliding_window": 16}),
     "length-dependent RoPE": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16}),
     "recurrent": ("mamba", {**NO_HEADS, "state_size": 4, "intermediate_size": ...}),
     "hybrid": (
         "jamba",
         {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
     ),
-    "convolutional hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "ALiBi": ("bloom", {"max_position_embeddings": ...}),
     "positions from the mask": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2}),
 }
@@ -82,14 +68,14 @@ def assert_equals_plain(model, row_tokens):
 
 @pytest.mark.parametrize("family", sorted(SHARING_FAMILIES))
 def test_every_family_that_shares_prefixes_equals_its_plain_forward(family):
-    model = tiny_network(family, **OPTIONS.get(family, {}))
+    model = tiny_of(family)
     assert sharing_length(model) > 32
     assert_equals_plain(model, row_tokens=[7, 512])
 
 
 @pytest.mark.parametrize("family", sorted(SHARING_FAMILIES))
 def test_every_family_passes_the_check_at_load_in_half_precision(family):
-    model = tiny_network(family, dtype=torch.bfloat16, **OPTIONS.get(family, {}))
+    model = tiny_of(family, dtype=torch.bfloat16)
     check_fast_path(model)
     assert path_of(model) is ForwardPath.SHARED
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from parts import tiny_network
 from scorers import eval_set
+from tiny_families import tiny_of, windowed
 
 from alignment_lab.config.recipe import ModelConfig
-from alignment_lab.models.fast.architectures import SHARING_FAMILIES
+from alignment_lab.models.fast.architectures import HYBRID_FAMILIES, SHARING_FAMILIES, WINDOW_FAMILIES
 from alignment_lab.models.generation import generate
 from alignment_lab.models.loading import Model
 from alignment_lab.models.local import LocalScorer
@@ -19,13 +19,6 @@ QUESTIONS = [
     Question(str(at), f"Which is {word}?", ("Sun", "Mars", "Io")[: 2 + at % 2], 0)
     for at, word in enumerate(["a star", "a moon of a planet", "a star", "red", "a star"])
 ]
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-OPTIONS = {
-    **{family: {"head_dim": 8} for family in ("gemma", "gemma2", "gemma3_text", "qwen3")},
-    "mixtral": {"num_local_experts": 4},
-    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 16},
-    "qwen3_moe": EXPERTS,
-}
 
 
 def stock_texts(module, tokenizer, encoded, max_length=500):
@@ -43,8 +36,8 @@ def stock_texts(module, tokenizer, encoded, max_length=500):
     return texts
 
 
-def network(tokenizer, family="llama", **options):
-    module = tiny_network(family, len(tokenizer), **OPTIONS.get(family, {}), **options)
+def network(tokenizer, family="llama", build=tiny_of, **options):
+    module = build(family, len(tokenizer), **options)
     module.generation_config.eos_token_id = None
     return module
 
@@ -56,6 +49,17 @@ def test_shared_decoding_writes_what_transformers_does(family, byte_level):
     ours = generate(module, byte_level, encoded, longest + 5, 2048)
     assert ours == stock_texts(module, byte_level, encoded, longest + 5)
     assert any(ours)
+
+
+@pytest.mark.parametrize("family", sorted(WINDOW_FAMILIES | HYBRID_FAMILIES))
+def test_decoding_past_a_window_or_in_a_hybrid_writes_what_transformers_does(family, byte_level):
+    module = network(byte_level, family, windowed if family in WINDOW_FAMILIES else tiny_of)
+    encoded = encode_eval_set(eval_set(QUESTIONS[:3]), byte_level, 500)
+    max_length = max(len(item.ids) for item in encoded.items) + 7
+    expected = stock_texts(module, byte_level, encoded, max_length)
+    assert any(expected)
+    for budget in (24, 2048):
+        assert generate(module, byte_level, encoded, max_length, budget) == expected
 
 
 @pytest.mark.parametrize(

@@ -3,32 +3,20 @@
 import sys
 from typing import Any
 
+# The tests compare every family in this file with its plain forward pass.
+# Those with a sliding window, if the configuration sets one, in every layer or in the layers of one type:
+_WINDOW_IN_EVERY_LAYER = frozenset({"mistral", "mixtral", "phi3", "qwen3_moe", "starcoder2"})
+_WINDOW_BY_LAYER_TYPE = frozenset(
+    {"gemma2", "gemma3", "gemma3_text", "gpt_oss", "qwen2", "qwen2_moe", "qwen3", "smollm3"}
+)
+WINDOW_FAMILIES = _WINDOW_IN_EVERY_LAYER | _WINDOW_BY_LAYER_TYPE
 # Attention is these families' only way to mix tokens, and they take positions from `position_ids` alone.
-# tests/models/test_forward.py compares every one with its plain forward pass.
-SHARING_FAMILIES = frozenset(
-    {
-        "cohere",
-        "gemma",
-        "gemma2",
-        "gemma3_text",
-        "gpt2",
-        "gpt_neox",
-        "granite",
-        "llama",
-        "mistral",
-        "mixtral",
-        "olmo",
-        "olmo2",
-        "phi",
-        "phi3",
-        "qwen2",
-        "qwen2_moe",
-        "qwen3",
-        "qwen3_moe",
-        "smollm3",
-        "stablelm",
-        "starcoder2",
-    }
+SHARING_FAMILIES = WINDOW_FAMILIES | frozenset(
+    {"cohere", "gemma", "gpt2", "gpt_neox", "granite", "llama", "olmo", "olmo2", "phi", "stablelm"}
+)
+# These also mix tokens by convolution or recurrence, which obeys no mask. Their cache holds all that state.
+HYBRID_FAMILIES = frozenset(
+    {"lfm2", "lfm2_moe", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 )
 UNLIMITED = sys.maxsize
 
@@ -44,17 +32,48 @@ def fixed_rope_length(config: Any) -> int:
     """Return the length past which the rotary frequencies depend on the longest sequence in the batch."""
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return context_window(config) if rope.get("rope_type") == "dynamic" else UNLIMITED
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    lengths = [UNLIMITED]
+    for each in by_layer_type or [rope]:
+        if each.get("rope_type") == "longrope":
+            lengths.append(each["original_max_position_embeddings"])
+        elif each.get("rope_type") == "dynamic":
+            lengths.append(context_window(config))
+    return min(lengths)
+
+
+def sliding_window(config: Any) -> int | None:
+    """Return how many tokens a sliding layer sees, its own included, or None if no such layer is known."""
+    text = config.get_text_config()
+    if masks_by_layer_type(config):
+        return text.sliding_window if "sliding_attention" in text.layer_types else None
+    return text.sliding_window if text.model_type in _WINDOW_IN_EVERY_LAYER else None
+
+
+def masks_by_layer_type(config: Any) -> bool:
+    """Tell whether the model takes one attention mask for each type of layer."""
+    return config.get_text_config().model_type in _WINDOW_BY_LAYER_TYPE
 
 
 def sharing_length(model: Any) -> int:
     """Return the longest context for which a tree mask gives the plain forward pass's result, or 0."""
-    config = model.config
-    if not type(model).__module__.startswith("transformers."):  # other code may borrow a family's name
+    if not _is_one_of(SHARING_FAMILIES, model):
         return 0
-    if config.model_type not in SHARING_FAMILIES or config._attn_implementation not in ("sdpa", "eager"):
-        return 0
-    # A mask of our own takes the place of the sliding one, which is harmless only inside the window.
-    return min(getattr(config, "sliding_window", None) or UNLIMITED, fixed_rope_length(config))
+    # A family without sliding layers may still state a window, which its own cache then obeys.
+    stray = None if _is_one_of(WINDOW_FAMILIES, model) else getattr(model.config, "sliding_window", None)
+    return min(stray or UNLIMITED, fixed_rope_length(model.config))
+
+
+def continuing_length(model: Any) -> int:
+    """Return the longest context that a hybrid model can continue from a cached prefix, or 0."""
+    return fixed_rope_length(model.config) if _is_one_of(HYBRID_FAMILIES, model) else 0
+
+
+def _is_one_of(families: frozenset[str], model: Any) -> bool:
+    text = model.config.get_text_config()
+    return (
+        type(model).__module__.startswith("transformers.")  # other code may borrow a family's name
+        and {model.config.model_type, text.model_type} <= families
+        and text._attn_implementation in ("sdpa", "eager")
+        and not getattr(text, "use_bidirectional_attention", False)
+    )

@@ -3,6 +3,8 @@
 The fast path relies on the internals of torch, transformers and PEFT, which vary with version and device.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,12 +14,15 @@ from transformers import PreTrainedModel
 
 from alignment_lab.errors import LabError
 from alignment_lab.models.budget import is_out_of_memory
+from alignment_lab.models.fast.architectures import continuing_length, sharing_length, sliding_window
 from alignment_lab.models.fast.forward import ForwardPath, all_logits, path_of, use_path
 from alignment_lab.progress import say
 
-# Two sequences with a shared prefix, cut into two rows: that exercises the mask, the positions and the cache.
+# Two sequences with a shared prefix. Under a tree mask they take two rows, which exercises the mask, the
+# positions and the cache. A hybrid computes the prefix, and then one padded batch from copies of its cache.
 _SEQUENCES = (np.array([41, 77, 58, 93, 36, 64, 85, 49]), np.array([41, 77, 58, 70, 99, 52]))
-_ROW_TOKENS = 6
+_ROW_TOKENS = 10
+_WINDOW = 4
 _POSITIONS_READ = 2
 # The largest error allowed, as a share of the logits' standard deviation.
 _FP32_TOLERANCE, _ROUNDED_TOLERANCE = 0.002, 0.15
@@ -42,15 +47,37 @@ def check_fast_path(model: PreTrainedModel) -> None:
 
     The slower path then holds for this model for good, in training too. The model must be in eval mode.
     """
-    if path_of(model) is ForwardPath.SINGLE:
+    if path_of(model) is not ForwardPath.SINGLE:
+        with _short_window(model):
+            _compare(model)
+
+
+@contextmanager
+def _short_window(model: PreTrainedModel) -> Iterator[None]:
+    """Shorten a sliding window for the model's own masks and for ours, so that a short input outruns it."""
+    config, window = model.config.get_text_config(), sharing_length(model) and sliding_window(model.config)
+    if not window:
+        yield
         return
+    config.sliding_window = min(window, _WINDOW)
+    try:
+        yield
+    finally:
+        config.sliding_window = window
+
+
+def _compare(model: PreTrainedModel) -> None:
     vocabulary = model.config.get_text_config().vocab_size
     sequences = [sequence % vocabulary for sequence in _SEQUENCES]
     expected = _plain_logits(model, sequences)
     if not expected.isfinite().all():  # scoring and training report this themselves
         return
     contexts = [each[: len(each) - back] for each in sequences for back in reversed(range(_POSITIONS_READ))]
-    if not (fault := _fault(model, contexts, expected, _ROW_TOKENS)):
+    fault = _fault(model, contexts, expected, _ROW_TOKENS)
+    if not fault and continuing_length(model):
+        with torch.enable_grad():  # a hybrid trains on another path than it scores on
+            fault = _fault(model, contexts, expected, sum(map(len, contexts)))
+    if not fault:
         return
     use_path(model, ForwardPath.BATCHED)
     if _fault(model, contexts, expected, sum(map(len, contexts))):

@@ -1,7 +1,8 @@
 """Computing the next-token logits after many contexts that share prefixes."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from enum import Enum, auto
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,12 +14,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import DynamicCache, PreTrainedModel
 
 from alignment_lab.models.fast import llama
-from alignment_lab.models.fast.architectures import fixed_rope_length, sharing_length
+from alignment_lab.models.fast.architectures import continuing_length, fixed_rope_length, sharing_length
+from alignment_lab.models.fast.batches import (
+    Batch,
+    Branch,
+    batch_of,
+    batches_of,
+    branches_of,
+    find_forks,
+    trunk_of,
+)
 from alignment_lab.models.fast.linear import fast_products, in_fp32
+from alignment_lab.models.fast.masks import Ancestry, tree_mask
 from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree
 
 # Longer rows multiply matrices more efficiently, but attention within a row costs the square of its length.
 _CPU_ROW_TOKENS = 512
+# A hybrid's shared prefix needs a pass of its own, which pays if it saves this share of a full pass's tokens.
+_LEAST_SAVING = 0.25
+# Each row of a hybrid's batch has a copy of the cache. These limit the rows, and the prefixes' tokens in all.
+MOST_CACHE_COPIES, MOST_CACHED_BUDGETS = 32, 8
 # Not cuDNN's, which builds a graph for each shape, and nearly every row has a new one.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -59,9 +74,10 @@ def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: 
         yield from _single_rows(model, contexts)
         return
     lengths = np.array([len(context) for context in contexts])
-    shared = lengths <= (sharing_length(model) if path_of(model) is ForwardPath.SHARED else 0)
+    share, longest = _way_to_share(model)
+    shared = lengths <= (longest if path_of(model) is ForwardPath.SHARED else 0)
     rescaled = lengths > fixed_rope_length(model.config)
-    for run, chosen in ((_tree_rows, shared), (_plain_rows, ~shared & ~rescaled), (_plain_rows, rescaled)):
+    for run, chosen in ((share, shared), (_plain_rows, ~shared & ~rescaled), (_plain_rows, rescaled)):
         members = np.flatnonzero(chosen)
         if len(members):
             for indices, logits in run(model, [contexts[i] for i in members], budget):
@@ -74,11 +90,43 @@ def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) ->
     return torch.cat(chunks)[np.argsort(np.concatenate(indices))]
 
 
+def masked_logits(
+    model: PreTrainedModel, tokens: Ints, ancestry: Ancestry, columns: Ints, cache: DynamicCache | None
+) -> Tensor:
+    """Run `tokens` as one row under a tree mask, adding them to `cache`. Return the logits at `columns`."""
+    return _logits_at(
+        model,
+        (np.zeros_like(columns), columns),
+        cache,
+        input_ids=_long(tokens[None], model),
+        position_ids=_long(ancestry.new_positions[None], model),
+        attention_mask=tree_mask(model, ancestry),
+    )
+
+
+def _way_to_share(model: PreTrainedModel) -> tuple[Callable[..., Iterator[Chunk]], int]:
+    """Return the function that shares this model's prefixes, and the longest context that it takes."""
+    if _checkpoints_layers(model) and not llama.applies(model):
+        return _plain_rows, 0
+    # A hybrid overwrites its cached state in place, so gradients cannot be relied on to pass through it.
+    if (longest := continuing_length(model)) and not torch.is_grad_enabled():
+        return _hybrid_rows, longest
+    return _tree_rows, sharing_length(model)
+
+
+def _checkpoints_layers(model: PreTrainedModel) -> bool:
+    """Tell whether layers are computed again in the backward pass, which makes them ignore the cache."""
+    return model.training and any(getattr(each, "gradient_checkpointing", False) for each in model.modules())
+
+
+def _row_tokens(model: PreTrainedModel, budget: int) -> int:
+    return min(budget, _CPU_ROW_TOKENS) if model.device.type == "cpu" else budget
+
+
 def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Compute each distinct token once. A row finds its ancestors' keys and values in the cache."""
-    tree = PrefixTree(contexts)
-    row_tokens = min(budget, _CPU_ROW_TOKENS) if model.device.type == "cpu" else budget
-    return (_direct_rows if llama.applies(model) else _masked_rows)(model, tree, row_tokens)
+    run = _direct_rows if llama.applies(model) else _masked_rows
+    return run(model, PrefixTree(contexts), _row_tokens(model, budget))
 
 
 def _direct_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
@@ -93,23 +141,9 @@ def _direct_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> I
 
 def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
     cache = DynamicCache() if len(tree.tokens) > row_tokens else None
-    # transformers renamed this argument within the range of versions that we support.
-    cache_argument = (
-        "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
-    )
     for row in tree.rows(row_tokens):
-        # Additive, because eager attention would add a boolean mask to the scores and hide nothing.
-        mask = torch.zeros(row.visible.shape, dtype=model.dtype, device=model.device)
-        mask.masked_fill_(torch.as_tensor(~row.visible, device=model.device), torch.finfo(model.dtype).min)
-        logits = _logits_at(
-            model,
-            (np.zeros_like(row.columns), row.columns),
-            input_ids=_long(row.tokens[None], model),
-            position_ids=_long(row.positions[None], model),
-            attention_mask=mask[None, None],
-            use_cache=cache is not None,
-            **{cache_argument: cache},
-        )
+        ancestry = Ancestry(row.seen_positions, row.visible)
+        logits = masked_logits(model, row.tokens, ancestry, row.columns, cache)
         for layer in cache.layers if cache is not None else ():
             kept = torch.as_tensor(row.kept, device=layer.keys.device)
             layer.keys, layer.values = layer.keys.index_select(2, kept), layer.values.index_select(2, kept)
@@ -117,23 +151,43 @@ def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> I
             yield row.contexts, logits
 
 
+def _hybrid_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
+    """Compute a shared prefix once, and continue each of its branches from a copy of the model's cache."""
+    row_tokens = _row_tokens(model, budget)
+
+    def continue_from(cache: DynamicCache, start: int, branches: list[Branch]) -> Iterator[Chunk]:
+        forks, rest = find_forks(branches, start, int(_LEAST_SAVING * row_tokens))
+        most_rows = min(MOST_CACHE_COPIES, MOST_CACHED_BUDGETS * budget // max(start, 1))
+        for batch in batches_of(rest, start, row_tokens, most_rows):
+            yield batch.contexts, _continued(model, cache, start, batch)[0]
+        for fork in forks:
+            trunk = trunk_of(fork)
+            batch = batch_of([trunk], start)
+            logits, longer_cache = _continued(model, cache, start, batch)
+            if len(batch.contexts):
+                yield batch.contexts, logits
+            yield from continue_from(longer_cache, len(trunk.tokens), fork)
+
+    return continue_from(DynamicCache(config=model.config), 0, branches_of(contexts))
+
+
+def _continued(
+    model: PreTrainedModel, cache: DynamicCache, start: int, batch: Batch
+) -> tuple[Tensor, DynamicCache]:
+    """Run a batch after the `start` tokens in `cache`. Return its logits, and a new cache that holds both."""
+    rows, width = batch.tokens.shape
+    copy = deepcopy(cache)
+    copy.reorder_cache(_long(np.zeros(rows, dtype=int), model))  # every row takes the one cached row
+    positions = np.tile(start + np.arange(width), (rows, 1))
+    inputs = {"input_ids": _long(batch.tokens, model), "position_ids": _long(positions, model)}
+    return _logits_at(model, batch.places, copy, **inputs), copy
+
+
 def _plain_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
-    """Run ordinary batches, padded on the right, where a causal model cannot see the padding."""
-    branches = sorted(PrefixTree(contexts).branches(), key=lambda branch: -len(contexts[branch[-1]]))
-    start = 0
-    while start < len(branches):
-        width = len(contexts[branches[start][-1]])
-        batch = branches[start : start + max(1, budget // width)]
-        start += len(batch)
-        tokens, mask = np.zeros((2, len(batch), width), dtype=int)
-        for index, branch in enumerate(batch):
-            longest = contexts[branch[-1]]
-            tokens[index, : len(longest)], mask[index, : len(longest)] = longest, 1
-        members = np.concatenate(batch)
-        rows = np.repeat(np.arange(len(batch)), [len(branch) for branch in batch])
-        columns = np.array([len(contexts[i]) - 1 for i in members])
-        inputs = {"input_ids": _long(tokens, model), "attention_mask": _long(mask, model)}
-        yield members, _logits_at(model, (rows, columns), **inputs, use_cache=False)
+    """Run ordinary padded batches."""
+    for batch in batches_of(branches_of(contexts), 0, budget, most_rows=len(contexts)):
+        inputs = {"input_ids": _long(batch.tokens, model), "attention_mask": _long(batch.is_real, model)}
+        yield batch.contexts, _logits_at(model, batch.places, None, **inputs)
 
 
 def _single_rows(model: PreTrainedModel, contexts: Sequence[Ints]) -> Iterator[Chunk]:
@@ -142,11 +196,16 @@ def _single_rows(model: PreTrainedModel, contexts: Sequence[Ints]) -> Iterator[C
         yield np.array([index]), logits[0, -1:].to(torch.float32, copy=True)  # a view would keep all of them
 
 
-def _logits_at(model: PreTrainedModel, places: tuple[Ints, Ints], **inputs: Any) -> Tensor:
+def _logits_at(
+    model: PreTrainedModel, places: tuple[Ints, Ints], cache: DynamicCache | None, **inputs: Any
+) -> Tensor:
     """Run the model's own forward pass, with its head only at `places` (rows, columns) and in fp32.
 
     Narrowing the head from inside keeps whatever the model does to its logits: soft-capping, scaling.
     """
+    if cache is not None:  # transformers renamed this argument within the range of versions that we support
+        is_renamed = "cache" in inspect.signature(type(model).forward).parameters
+        inputs["cache" if is_renamed else "past_key_values"] = cache
     head = model.get_output_embeddings()
     own_forward, full_forward = vars(head).get("forward"), head.forward
     narrowed = False
@@ -159,7 +218,7 @@ def _logits_at(model: PreTrainedModel, places: tuple[Ints, Ints], **inputs: Any)
     head.forward = narrow_forward
     try:
         with sdpa_kernel(_ATTENTION_KERNELS), fast_products(model.device):
-            logits = model(**inputs).logits
+            logits = model(**inputs, use_cache=cache is not None).logits
     finally:
         del head.forward
         if own_forward is not None:  # a device map hooks modules this way
@@ -167,5 +226,5 @@ def _logits_at(model: PreTrainedModel, places: tuple[Ints, Ints], **inputs: Any)
     return (logits[0] if narrowed else logits[places]).float()
 
 
-def _long(values: Ints, model: PreTrainedModel) -> Tensor:
+def _long(values: np.ndarray, model: PreTrainedModel) -> Tensor:
     return torch.as_tensor(values, dtype=torch.long, device=model.device)

@@ -18,6 +18,8 @@ class Row:
     positions: Ints
     visible: NDArray[np.bool_]
     """(T, P + T): whether a node attends to each node that the previous row kept, then to each of its own."""
+    seen_positions: Ints
+    """The positions of those P + T nodes."""
     kept: Ints
     """Which of those P + T nodes are ancestors of the next row."""
     contexts: Ints
@@ -32,7 +34,7 @@ class PrefixTree:
     def __init__(self, contexts: Sequence[Ints]) -> None:
         self.order = np.array(sorted(range(len(contexts)), key=lambda i: contexts[i].tobytes()), dtype=int)
         ordered = [contexts[i] for i in self.order]
-        shared = np.array([0, *(_common_length(a, b) for a, b in pairwise(ordered))])
+        shared = np.array([0, *(common_length(a, b) for a, b in pairwise(ordered))])
         lengths = np.array([len(context) for context in ordered])
         stops = np.cumsum(lengths - shared)
 
@@ -60,6 +62,7 @@ class PrefixTree:
             yield Row(
                 tokens=self.tokens[nodes],
                 positions=self.positions[nodes],
+                seen_positions=self.positions[seen],
                 kept=kept,
                 visible=(seen <= nodes[:, None]) & (nodes[:, None] < self.end[seen]),
                 contexts=self.order[ending],
@@ -76,7 +79,8 @@ class PrefixTree:
         return np.split(self.order, np.flatnonzero(self.is_leaf)[:-1] + 1)
 
 
-def _common_length(a: Ints, b: Ints) -> int:
+def common_length(a: Ints, b: Ints) -> int:
+    """Return the length of the longest prefix that two sequences share."""
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     first = int(differs.argmax())
