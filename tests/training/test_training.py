@@ -16,6 +16,7 @@ from planned import jobs_of
 from pydantic import ValidationError
 from safetensors.torch import load_file
 from stock_trl import STOCK, first_batch_gradients, stock_trainer
+from tiny_families import tiny_of, windowed
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import alignment_lab as lab
@@ -75,8 +76,11 @@ def test_loss_gradients_and_metrics_equal_stock_trl(name, family, byte_level):
 
 
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
-def test_a_model_on_plain_rows_equals_stock_trl_too(name, byte_level):
-    assert_matches_stock(name, tiny_network("mistral", sliding_window=16), byte_level)
+@pytest.mark.parametrize(
+    ("build", "family"), [(tiny_of, "lfm2"), (windowed, "gemma3_text")], ids=["plain rows", "past a window"]
+)
+def test_other_kinds_of_model_equal_stock_trl_too(build, family, name, byte_level):
+    assert_matches_stock(name, build(family), byte_level)
 
 
 @pytest.mark.parametrize("name", ["sft-mixed", "dpo-mixed"])
