@@ -201,7 +201,9 @@ def calibrate(
     max_error: Annotated[
         float | None, text("E", "Add a confidence above which the error rate stays under this.")
     ] = None,
-    unlabelled: Annotated[Path | None, text("FILE", "Questions on which to fit base-kl and daca.")] = None,
+    unlabelled: Annotated[
+        Path | None, text("FILE", "Questions on which to fit base-kl, daca and undo.")
+    ] = None,
     base_shots: Annotated[int | None, text("K", "Examples shown to the base model before those (M).")] = None,
     out: Out = None,
     as_json: AsJson = False,

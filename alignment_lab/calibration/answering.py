@@ -61,6 +61,11 @@ class Answerer:
                     answers |= found
         if skipped := sum(answer["answer"] is None for answer in answers.values()):
             say(f"{skipped:,} questions are longer than the model's context, and get no answer.")
+        if shortened := sum(a.get("shots_used") not in (None, self.prompt.shots) for a in answers.values()):
+            say(
+                f"{shortened:,} prompts were too long and lost demonstrations, so their confidences may not "
+                "be calibrated. See `shots_used`."
+            )
         return [{"id": each.id, "question": each.text, **answers.pop(each.id)} for each in self.questions]
 
     def _parts(self, size: int) -> Iterator[list[Question]]:
@@ -85,9 +90,10 @@ class Answerer:
         # Encoding refuses questions of which none fits the context. That is to hold for the file, not a part.
         encoded = scorer.encode(self.eval_set(list(dict.fromkeys([*part, shortest])))).only(answers)
         scores = scorer.score(encoded, advance) if encoded.items else None
-        if scores and (asked := [item.question for item in (scores.fitted or encoded).items]):
-            found = self._answers(asked, scores.letter_logprobs)
-            answers |= zip((each.id for each in asked), found, strict=True)
+        items = (scores.fitted or encoded).items if scores else ()
+        if scores and (asked := [item.question for item in items]):
+            for item, answer in zip(items, self._answers(asked, scores.letter_logprobs), strict=True):
+                answers[item.question.id] = answer | self._shots_used(item.shots)
         if scores and scores.missing is not None:
             missing = dict(zip((each.id for each in asked), scores.missing, strict=True))
             for name, answer in answers.items():
@@ -130,7 +136,10 @@ class Answerer:
         """The record of a question that is too long for the model."""
         keys = ["answer", "option", "confidence", "uncalibrated_confidence", "letter_mass", "probabilities"]
         answer: Answer = dict.fromkeys(keys + ["answer_set"] * bool(self.calibrator.answer_sets))
-        return answer | {"abstain": True} if self.calibrator.threshold else answer
+        return answer | ({"abstain": True} if self.calibrator.threshold else {}) | self._shots_used(None)
+
+    def _shots_used(self, shots: int | None) -> Answer:
+        return {"shots_used": shots} if self.prompt.shots else {}
 
 
 def _resume(folder: Path, fingerprint: Fingerprint) -> dict[str, Answer]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, Field, JsonValue
 
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, Measured
 from alignment_lab.calibration.decisions import fit_answer_sets, fit_threshold
@@ -32,8 +32,8 @@ class StoredCalibration(BaseModel):
     """The content of calibration.json: which predictions fit what."""
 
     options: dict[str, JsonValue]
-    methods: list[str]
-    cases: list[StoredCase]
+    methods: list[str] = Field(min_length=1)
+    cases: list[StoredCase] = Field(min_length=1)
     coverage: float | None = None
     max_error: float | None = None
     seed: int = 0

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator, FittedOn, MeantFor
 from alignment_lab.calibration.methods import Fit, Method, compacted
@@ -34,6 +35,13 @@ class StoredCase(BaseModel):
     """For `undo`: the aligned model's answers, and in `start` the base model's to the same prompts."""
     start: str | None = None
     per_subject: bool = False
+
+    @model_validator(mode="after")
+    def _has_every_draw(self) -> Self:
+        draws = 1 if self.labelled_name else len(self.examples)
+        if len(self.labelled) > draws or not len(self.matched) == len(self.base_matched) <= draws:
+            raise ValueError("its files of predictions do not match its draws of examples")
+        return self
 
 
 @dataclass(frozen=True)

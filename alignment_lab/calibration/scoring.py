@@ -1,6 +1,7 @@
 """Scoring the aligned and the base model on what a calibration needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import cast
 
@@ -24,17 +25,18 @@ from alignment_lab.runs.run import Run
 _BASE_FOLDER = "pre-trained"
 
 
-def score_cases(
+@contextmanager
+def scored_cases(
     run: Run,
     command: str,
     planner: CasePlanner,
     cases: Sequence[Case],
     scaled: Sequence[AnyModel],
     base: AnyModel | None,
-) -> list[StoredCase]:
+) -> Iterator[list[StoredCase]]:
     """Begin the run, and score the base and then the aligned model at each adapter scale.
 
-    Only one model is in memory at a time.
+    Only one model is in memory at a time. No other calibration enters the directory until the block ends.
     """
     aligned = scaled[-1]
     # At scale 0 the base model is scored, but here it stands for the adapter, and takes its name.
@@ -49,17 +51,16 @@ def score_cases(
         shared = [encoded[case.shared] for case in cases if case.shared]
         own |= {each.eval_set: _for_base(each, aligned.scorer, base.scorer) for each in shared}
         of_base = _evaluations(run, base, own)
-    run.begin(command, distributed.on_main(lambda: _fingerprint(planner, cases, scaled, base)))
-    if base:
-        with run.locked(base.ref):
+    with run.alone():
+        run.begin(command, distributed.on_main(lambda: _fingerprint(planner, cases, scaled, base)))
+        if base:
             score(list(of_base.values()), "base")
-        base.release(keeping=aligned)
-    for model, evaluations in zip(scaled, of_scales, strict=True):
-        with run.locked(model.ref):
+            base.release(keeping=aligned)
+        for evaluations in of_scales:
             score_with_probes(list(evaluations.values()), "aligned")
-    return distributed.on_main(
-        lambda: [_stored(case, planner, of_aligned, of_base) for case in cases for of_aligned in of_scales]
-    )
+        yield distributed.on_main(
+            lambda: [_stored(case, planner, each, of_base) for case in cases for each in of_scales]
+        )
 
 
 def _evaluations(

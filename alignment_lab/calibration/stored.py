@@ -8,6 +8,7 @@ from typing import Any
 from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.selection import with_recommendations
 from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.errors import LabError
 from alignment_lab.eval.calibrated import (
     NONE,
     Calibration,
@@ -77,7 +78,9 @@ def _result(row: Row, model: ModelRef, open_file: Callable[[str], PredictionsFil
 
 def _calibration(row: Row, file: PredictionsFile) -> Calibration:
     base, ends = row["base"], row.get("intervals", {}).get("ece_change") or ()
-    calibrator, validation = Calibrator.load(file.run / row["calibrator"]), row.get("cross_validation")
+    if not (path := file.run / row["calibrator"]).is_file():
+        raise LabError(f"{path} is missing. Copy it back, or run `alignment-lab refit` on {file.run}.")
+    calibrator, validation = Calibrator.load(path), row.get("cross_validation")
     decisions = {field.name: row[field.name] for field in fields(Decisions) if field.name in row}
     return Calibration(
         row["method"],

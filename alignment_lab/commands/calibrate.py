@@ -8,9 +8,10 @@ from alignment_lab import distributed
 from alignment_lab.calibration.assessment import StoredCalibration
 from alignment_lab.calibration.cases import CasePlanner
 from alignment_lab.calibration.config import CalibrationConfig
+from alignment_lab.calibration.fitting import StoredCase
 from alignment_lab.calibration.labelled import read_labelled
 from alignment_lab.calibration.methods import METHODS
-from alignment_lab.calibration.scoring import score_cases
+from alignment_lab.calibration.scoring import scored_cases
 from alignment_lab.config.keywords import (
     Demonstrations,
     Device,
@@ -115,30 +116,30 @@ def calibrate(
     scaled = open_scaled(sources, run)
     opened = scaled[-1]
     opened_base = _open_base(pre_trained, aligned, opened, run) if pre_trained else None
-    stored = score_cases(
-        run, command_line("calibrate", calibrate, keywords), planner, cases, scaled, opened_base
-    )
 
-    def report() -> "Results":
-        from alignment_lab.commands.refit import refit  # pandas is slow to import.
+    def report(stored: list[StoredCase]) -> "Results":
+        from alignment_lab.commands.refit import fit_and_publish  # pandas is slow to import.
 
         options = {
             "model": aligned.config.model_dump(mode="json"),
             "eval": loader.config.model_dump(mode="json"),
         }
-        StoredCalibration(
+        calibration = StoredCalibration(
             options=options | config.model_dump(mode="json"),
             methods=chosen,
             cases=stored,
             coverage=config.coverage,
             max_error=config.max_error,
             seed=loader.config.seed,
-        ).save(run)
+        )
+        calibration.save(run)
         if destination:
             write_samples((Predictions.load(run.path / case.scored) for case in stored), destination)
-        return refit(run.path)
+        return fit_and_publish(run, calibration, chosen)
 
-    return distributed.on_main(report)
+    command = command_line("calibrate", calibrate, keywords)
+    with scored_cases(run, command, planner, cases, scaled, opened_base) as stored:
+        return distributed.on_main(lambda: report(stored))
 
 
 def _sources(keywords: Mapping[str, Any]) -> tuple[list[ModelSource], ModelSource | None]:
@@ -158,6 +159,7 @@ def _sources(keywords: Mapping[str, Any]) -> tuple[list[ModelSource], ModelSourc
         if keywords["base_revision"]:
             raise LabError("--base-revision is the revision of --base, which is missing. Add it.")
         return aligned, None
+    _refuse_base_inside(aligned[0].module, base)
     revision = keywords["base_revision"] or (keywords["revision"] if base is None else None)
     base = model if base is None else base
     tokenizer = None if isinstance(base, str | Path) else keywords["tokenizer"]
@@ -172,6 +174,14 @@ def _sources(keywords: Mapping[str, Any]) -> tuple[list[ModelSource], ModelSourc
     return aligned, ModelSource.of(base, of_base, "calibrate")
 
 
+def _refuse_base_inside(aligned: Any, base: Any) -> None:
+    """PEFT puts an adapter into the layers of the model that it is given, which is then no base any more."""
+    if hasattr(aligned, "peft_config") and any(part is base for part in aligned.modules()):
+        raise LabError(
+            "base is part of model, and holds its adapter. Give the base's name or folder, or load it again."
+        )
+
+
 def _open_base(base: ModelSource, aligned: ModelSource, opened: AnyModel, run: Run) -> AnyModel:
     """An adapter's base is loaded once for both, unless the adapter brings a tokenizer of its own."""
     if not isinstance(opened, OpenModel):
@@ -179,6 +189,7 @@ def _open_base(base: ModelSource, aligned: ModelSource, opened: AnyModel, run: R
     own = base.open(run)
     if (
         base.module is None
+        and aligned.module is None
         and base.config == aligned.config
         and own.model.tokenizer_digest == opened.model.tokenizer_digest
     ):

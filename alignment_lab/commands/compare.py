@@ -1,6 +1,6 @@
 """`alignment-lab compare`: each model against its baseline, from stored predictions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from alignment_lab.calibration.stored import read_results
@@ -23,7 +23,9 @@ def compare(
     Each model is set against the one it came from or, if `baseline` names one, against that.
     `by` lays a sweep out along one key. `force` pairs scores whose prompts or precision differ.
     """
-    paths = [runs] if isinstance(runs, str | Path) else runs
+    paths = [runs] if isinstance(runs, str) or not isinstance(runs, Iterable) else list(runs)
+    if not all(isinstance(path, str | Path) for path in paths):
+        raise LabError("compare takes the paths of run directories. For a command's results, pass `.out`.")
     opened = {run.path.resolve(): run for run in map(Run, paths)}.values()
     held = {run: read_results(run) for run in opened}
     if not any(held.values()):

@@ -103,6 +103,8 @@ class ModelSource:
             _refuse_local_options(model, keywords)
             return cls(model_config(model, keywords, command), endpoint=endpoint)
         tokenizer = keywords.get("tokenizer")
+        if not isinstance(keywords.get("adapter"), str | Path | None):
+            raise LabError(f"{command}: adapter is a folder. Pass a PeftModel as the model itself.")
         adapter = Path(keywords["adapter"]).expanduser() if keywords.get("adapter") else None
         scale = _checked_scale(keywords.get("adapter_scale"), adapter)
         if isinstance(model, str | Path):

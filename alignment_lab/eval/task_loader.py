@@ -9,6 +9,7 @@ from typing import Any, Self
 from alignment_lab.config.keywords import eval_config
 from alignment_lab.config.prompt import PromptConfig
 from alignment_lab.config.recipe import EvalConfig
+from alignment_lab.config.schema import validate
 from alignment_lab.config.training import WORD_PICKING, DataConfig
 from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.data_gen.word_picking import word_picking_task
@@ -41,7 +42,8 @@ class TaskLoader:
         table = task if is_in_memory(task) else None
         config = eval_config(task if table is None else _IN_MEMORY, keywords, command)
         wording = Wording.read(Path(keywords["prompt"]) if keywords.get("prompt") else None)
-        return cls(config, keywords.get("word_picking") or DataConfig(), wording, table)
+        word_picking = validate(DataConfig, keywords.get("word_picking") or {}, f"{command}: word_picking")
+        return cls(config, word_picking, wording, table)
 
     @property
     def uses_chat(self) -> bool:

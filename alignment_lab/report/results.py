@@ -71,8 +71,8 @@ class Results:
     ) -> "Axes":
         """Draw one metric on `ax`, or on a new figure, in the current matplotlib style.
 
-        `kind` is "changes" from the baseline, "levels", "curves" over training steps, "sweep" or
-        "reliability". The default is "changes", or "levels" if there is nothing to compare.
+        `kind` is "changes" from the baseline, "levels", "curves" over training steps, "sweep", "reliability"
+        or "risk-coverage". The default is "changes", or "levels" if there is nothing to compare.
         `task` is by default the one that the report opens with.
         """
         return plotting.plot(self.analysis, metric, kind, task, ax, by=None)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -115,14 +115,15 @@ class Run:
         """Add to what the coming results depend on, once more of it is known."""
         self._fingerprint |= fingerprint
 
-    @contextmanager
-    def locked(self, model: ModelRef | None = None) -> Iterator[None]:
+    def locked(self, model: ModelRef | None = None) -> AbstractContextManager[object]:
         """Keep other jobs out of one model's files or, with no model, out of the run's own."""
-        name = slug(model.folder.as_posix()) + ".lock" if model else "lock"
-        waiting = f"Waiting for another job, which is working on {model.label}." if model else None
-        lock = locked(self.path / ".locks" / name, lambda: say(waiting) if waiting else None)
-        with lock if distributed.is_main() else nullcontext():
-            yield
+        if model is None:
+            return self._lock("lock")
+        return self._lock(slug(model.folder.as_posix()) + ".lock", model.label)
+
+    def alone(self) -> AbstractContextManager[object]:
+        """Take turns with the other jobs that ask for this, in a directory that holds one model's results."""
+        return self._lock("turn", str(self.path))
 
     def data_file(self, model: ModelRef) -> Path:
         return self.path / "data" / f"seed-{model.seed}" / f"{model.scheme}.jsonl"
@@ -179,6 +180,13 @@ class Run:
             return {}
         with stored_json(index) as content:
             return {Path(name).name: key for name, key in content.items()}
+
+    def _lock(self, name: str, subject: str | None = None) -> AbstractContextManager[object]:
+        def tell() -> None:
+            if subject:
+                say(f"Waiting for another job, which is working on {subject}.")
+
+        return locked(self.path / ".locks" / name, tell) if distributed.is_main() else nullcontext()
 
     def _read_manifest(self, kind: Kind | None) -> Manifest:
         path = self.path / layout.MANIFEST

@@ -15,7 +15,7 @@ from alignment_lab.eval.adapter_scales import scaled_sources
 from alignment_lab.models.local import LocalScorer
 from alignment_lab.report.scales import scale_panels
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 
 
 @pytest.fixture
@@ -25,7 +25,6 @@ def adapted():
     return module
 
 
-@pytest.mark.slow
 def test_each_scale_equals_pefts_on_one_load_and_is_paired_with_the_base(
     adapted, tiny_model, byte_level, monkeypatch
 ):
@@ -53,7 +52,6 @@ def test_each_scale_equals_pefts_on_one_load_and_is_paired_with_the_base(
     )
 
 
-@pytest.mark.slow
 def test_the_base_and_the_whole_adapter_are_not_scored_again(adapted, tiny_model, monkeypatch):
     before = [lab.evaluate(tiny_model, quiz(), adapter=each, out="run").rows[0] for each in (None, "tuned")]
     monkeypatch.delattr(LocalScorer, "score")

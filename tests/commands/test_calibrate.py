@@ -18,6 +18,8 @@ from alignment_lab.calibration import METHODS
 from alignment_lab.cli import app
 from alignment_lab.eval.metrics import ece
 
+pytestmark = pytest.mark.slow
+
 PLANTED = 3.0
 QUICK = {"examples": 3, "draws": 2, "limit": 20}
 
@@ -299,3 +301,71 @@ def test_a_calibrator_that_cannot_be_right_is_refused(change, message, calibrate
     (tmp_path / "c.json").write_text(json.dumps(content | change))
     with pytest.raises(lab.LabError, match=message):
         lab.Calibrator.load(tmp_path / "c.json")
+
+
+def test_a_peft_model_in_memory_is_not_its_own_base(tiny_model, byte_level, tmp_path):
+    start = AutoModelForCausalLM.from_pretrained(tiny_model)
+    lora = LoraConfig(target_modules=["v_proj", "down_proj"], lora_alpha=64, init_lora_weights=False)
+    tuned = get_peft_model(start, lora)
+    tuned.save_pretrained(tmp_path / "adapter")
+    options = {"task": "general_knowledge", "methods": "undo", "limit": 20}
+    in_memory = lab.calibrate(tuned, tokenizer=byte_level, base=tiny_model, out=tmp_path / "a", **options)
+    saved = lab.calibrate(tiny_model, adapter=tmp_path / "adapter", out=tmp_path / "b", **options)
+    expected = by_method(saved)["undo"]["temperature"]
+    assert expected != pytest.approx(1, abs=0.01)
+    assert by_method(in_memory)["undo"]["temperature"] == pytest.approx(expected, rel=1e-3)
+    with pytest.raises(lab.LabError, match="base is part of model"):
+        lab.calibrate(tuned, tokenizer=byte_level, base=start, out=tmp_path / "c", **options)
+
+
+def test_two_calibrations_in_one_directory_take_turns(sharpened, tiny_model, tmp_path):
+    shared = ["--task", "general_knowledge", "--limit", "20", "--draws", "1", "--out", tmp_path]
+    jobs = [
+        subprocess.Popen([sys.executable, "-m", "alignment_lab", "calibrate", "--model", model, *shared])
+        for model in (sharpened, tiny_model)
+    ]
+    assert [job.wait() for job in jobs] == [0, 0]
+    named = []
+    for folder in (tmp_path, tmp_path / "earlier" / "1"):
+        (case,) = json.loads((folder / "calibration.json").read_text())["cases"]
+        models = {lab.Calibrator.load(path).meant_for.model for path in folder.glob("calibrators/*")}
+        models |= {row["model"] for row in json.loads((folder / "results.json").read_text())}
+        assert models == {case["meant_for"]["model"]}
+        named += models
+    assert sorted(named) == sorted(map(str, (sharpened, tiny_model)))
+
+
+def test_predict_says_which_prompts_lost_their_demonstrations(calibrated, sharpened, capsys):
+    questions = [{"question": "Why? " * count, "choices": ["yes", "no"]} for count in range(1, 200, 4)]
+    calibrator = calibrated.out / by_method(calibrated)["base-kl"]["calibrator"]
+    answers = lab.predict(sharpened, calibrator, questions, max_length=300)
+    shots = [answer["shots_used"] for answer in answers]
+    assert list(dict.fromkeys(shots)) == [1, 0, None]
+    assert f"{shots.count(0)} prompts were too long and lost demonstrations" in capsys.readouterr().err
+
+
+def test_a_calibrator_that_was_moved_away_is_made_again_by_refit(calibrated, tmp_path):
+    run = shutil.copytree(calibrated.out, tmp_path / "run")
+    (run / by_method(calibrated)["base-kl"]["calibrator"]).unlink()
+    with pytest.raises(lab.LabError, match=r"is missing.*alignment-lab refit"):
+        lab.compare(run)
+    assert lab.refit(run).rows == calibrated.rows
+
+
+@pytest.mark.parametrize("emptied", ["cases", "methods", "examples", "base_matched"])
+def test_a_calibration_with_an_emptied_list_is_called_damaged(emptied, calibrated, tmp_path):
+    path = shutil.copytree(calibrated.out, tmp_path / "run") / "calibration.json"
+    content = json.loads(path.read_text())
+    (content if emptied in content else content["cases"][0])[emptied] = []
+    path.write_text(json.dumps(content))
+    with pytest.raises(lab.LabError, match=r"calibration\.json is damaged"):
+        lab.refit(path.parent)
+
+
+def test_objects_in_place_of_paths_get_a_remedy(calibrated, tiny_model):
+    with pytest.raises(lab.LabError, match=r"pass `\.out`"):
+        lab.compare(calibrated)
+    with pytest.raises(lab.LabError, match="adapter is a folder"):
+        lab.evaluate(tiny_model, "general_knowledge", adapter=tiny_network())
+    with pytest.raises(lab.LabError, match="word_picking: unknown key 'option'"):
+        lab.calibrate(tiny_model, "word_picking", word_picking={"option": 3})

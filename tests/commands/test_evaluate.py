@@ -16,6 +16,8 @@ from typer.testing import CliRunner
 import alignment_lab as lab
 from alignment_lab.cli import app
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = (
     "question,A,B,C,answer\nTwo and two?,4,5,None,A\nSky?,red,blue,,b\nSnow?,white,black,green,white\n"
 )

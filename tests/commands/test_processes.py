@@ -15,6 +15,8 @@ import alignment_lab as lab
 from alignment_lab import bundled
 from alignment_lab.runs.run import Run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def runs(small, tmp_path_factory):

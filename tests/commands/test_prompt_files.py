@@ -14,13 +14,12 @@ from alignment_lab.config.wording import Wording
 from alignment_lab.questions.prompts import conversation, render
 from alignment_lab.questions.question import Question
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 FRENCH = 'header: Voici des questions.\nquestion: "Énoncé :"\nanswer: Réponse\nsystem: Sois bref {0}.\n'
 FIRST = "Sois bref {0}.\n\nVoici des questions.\n\nÉnoncé : 0 + 1?\n(A) 1 m\n(B) 4 m\n(C) 7 m\nRéponse:"
 QUESTION = Question("q", "Oui ?", ("oui", "non"), 0)
 
 
-@pytest.mark.slow
 def test_french_questions_are_scored_with_no_english_around_them(tiny_model, byte_level, capsys):
     lab.evaluate(tiny_model, quiz(), out="run")
     results = lab.evaluate(tiny_model, "quiz.csv", prompt=write("fr.yaml", FRENCH), out="run")
@@ -32,7 +31,6 @@ def test_french_questions_are_scored_with_no_english_around_them(tiny_model, byt
     assert "prompt wording of quiz: was" in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_recipes_prompt_words_its_training_its_scores_and_its_calibrators(tiny_model, capsys):
     mine = recipe(
         tiny_model,
@@ -62,7 +60,6 @@ def test_a_recipes_prompt_words_its_training_its_scores_and_its_calibrators(tiny
         lab.study(mine, french | {"seeds": 1}, out="run")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("shots", [0, 1])
 def test_results_in_other_words_are_paired_only_by_force(shots, tiny_model):
     adapter = Path("tuned")

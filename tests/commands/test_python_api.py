@@ -22,7 +22,7 @@ import alignment_lab as lab
 from alignment_lab.cli import app
 from alignment_lab.eval.task_loader import TaskLoader
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 METRICS = ("n", "accuracy", "confidence", "nll", "format_prob")
 
 
@@ -30,7 +30,6 @@ def metrics(results):
     return [row[key] for row in results.rows for key in METRICS]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("table", [list, pd.DataFrame, datasets.Dataset.from_list])
 def test_a_model_and_questions_in_memory_score_as_their_files_do(table, tiny_model, byte_level):
     model = tiny_network().train()
@@ -40,7 +39,6 @@ def test_a_model_and_questions_in_memory_score_as_their_files_do(table, tiny_mod
     assert in_memory.to_pandas()["nll"].tolist() == [in_memory.rows[0]["nll"]]
 
 
-@pytest.mark.slow
 def test_a_model_that_has_changed_in_memory_is_scored_again(byte_level):
     model = tiny_network()
     before = lab.evaluate(model, sums(6), tokenizer=byte_level, out="run")
@@ -48,7 +46,6 @@ def test_a_model_that_has_changed_in_memory_is_scored_again(byte_level):
     assert metrics(lab.evaluate(model, sums(6), tokenizer=byte_level, out="run")) != metrics(before)
 
 
-@pytest.mark.slow
 def test_models_in_memory_are_calibrated_and_predict(byte_level):
     base, sharpened = tiny_network(), tiny_network()
     sharpened.lm_head.weight.data *= 3
@@ -76,7 +73,6 @@ def test_options_that_would_not_apply_to_a_model_in_memory_are_refused(byte_leve
         lab.evaluate(tiny_network(), sums(4), tokenizer=byte_level, precision="bf16")
 
 
-@pytest.mark.slow
 def test_predict_uses_the_instruction_and_refuses_another_chat_template(tiny_model):
     write(
         "task.yaml",
@@ -110,7 +106,6 @@ def test_every_option_of_a_command_is_a_typed_keyword_of_its_function(command, f
     )
 
 
-@pytest.mark.slow
 def test_the_recorded_command_repeats_the_call(tiny_model):
     first = lab.evaluate(
         tiny_model, [quiz("my quiz.csv")], shots=[0, 1], columns={"answer": "answer"}, limit=5
@@ -136,7 +131,6 @@ def test_a_repeated_or_absurd_option_is_refused(arguments, message):
     assert message in str(done.exception)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     ["--help", "study quickstart train.max_step=1", "eval --model m --task absent.csv", "where quickstart"],

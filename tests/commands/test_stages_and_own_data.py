@@ -11,6 +11,8 @@ import alignment_lab as lab
 from alignment_lab.runs.run import Run
 from alignment_lab.training.schemes import load_schemes
 
+pytestmark = pytest.mark.slow
+
 
 def response_logprob(network, tokenizer, prompt, response):
     ids, start = tokenizer.encode(prompt + response), len(tokenizer.encode(prompt))

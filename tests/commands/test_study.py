@@ -19,6 +19,8 @@ from alignment_lab.config.recipe import PAPER_SCHEMES
 from alignment_lab.config.sweeps import load_recipe
 from alignment_lab.runs.run import Run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def finished(small, tmp_path_factory):

@@ -5,6 +5,8 @@ from planned import last_wins
 import alignment_lab as lab
 from alignment_lab.config.sweeps import load_variants
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ["train.max_steps=2", "eval.checkpoint_limit=0", "eval.tasks=word_picking", "eval.base_shots=0"]
 
 

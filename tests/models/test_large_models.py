@@ -17,6 +17,8 @@ from alignment_lab.models.devices import choose_device
 from alignment_lab.models.loading import Model
 from alignment_lab.models.precision import Precision
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_cpu_twin_of_the_gpu_check_passes(capsys):
     assert gpu_check.main(["--tiny"]) == 0

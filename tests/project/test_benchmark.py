@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import workloads
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def work(tiny_model, tmp_path):

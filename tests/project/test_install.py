@@ -4,10 +4,13 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from parts import ROOT
 from planned import last_wins
 
 from alignment_lab.config.recipe import PAPER_SCHEMES
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_holds_one_package_and_runs_the_quick_start_outside_the_checkout(small, tmp_path):

@@ -7,6 +7,8 @@ from made_up import HOSTILE, MadeUp
 
 import alignment_lab as lab
 
+pytestmark = pytest.mark.slow
+
 FLAGS = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
 )
@@ -30,7 +32,6 @@ def browser(tmp_path):
         yield opened
 
 
-@pytest.mark.slow
 def test_the_page_stands_alone_and_shows_html_as_text(browser, tmp_path):
     made = MadeUp(tmp_path / "run", text=HOSTILE, model=f"<b>{HOSTILE}</b>").base().trained("<i>mine", [1, 4])
     alone = shutil.copy(lab.write_report(made.path).report, tmp_path / "alone.html")

@@ -11,7 +11,7 @@ from user_files import quiz, recipe, write
 import alignment_lab as lab
 from alignment_lab.runs.run import Run
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,6 @@ def test_a_folder_with_a_file_that_a_run_would_write_is_refused(name):
         Run("project", "eval")
 
 
-@pytest.mark.slow
 def test_results_move_aside_without_the_files_that_a_user_put_among_them(tiny_model):
     lab.calibrate(tiny_model, quiz(count=30), methods="constant", out="run")
     names = [
@@ -48,7 +47,6 @@ def test_results_move_aside_without_the_files_that_a_user_put_among_them(tiny_mo
     assert json.loads(Path("run/earlier/2/results.json").read_text())[0]["n"] == 15
 
 
-@pytest.mark.slow
 def test_predict_overwrites_only_its_own_answers(tiny_model):
     results = lab.calibrate(tiny_model, quiz(count=30), methods="constant", out="run")
     calibrator = results.out / results.rows[1]["calibrator"]
@@ -100,7 +98,6 @@ READERS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", READERS)
 def test_a_damaged_file_is_named(name, finished, tiny_model):
     shutil.copytree(finished, ".", dirs_exist_ok=True)

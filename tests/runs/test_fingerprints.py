@@ -16,6 +16,8 @@ from alignment_lab import bundled
 from alignment_lab.eval import evaluator
 from alignment_lab.runs.fingerprint import Fingerprint
 
+pytestmark = pytest.mark.slow
+
 PARTS = st.dictionaries(st.text(min_size=1), st.none() | st.integers() | st.text(), min_size=1)
 SCHEME = "objective: sft\nresponse: {format: direct, letter: right}\nspans: [letter]\n"
 TASK = "questions: quiz.csv\ndemonstrations: solved.csv\ntopic: sums\ninstruction: Add.\n"
@@ -79,7 +81,6 @@ SCORING_INPUTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("named", "change"), SCORING_INPUTS.values(), ids=SCORING_INPUTS)
 def test_after_any_input_changes_no_score_is_reused_and_no_old_draw_stays(
     named, change, inputs, capsys, monkeypatch
@@ -107,7 +108,6 @@ TRAINING_INPUTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("named", "change"), TRAINING_INPUTS.values(), ids=TRAINING_INPUTS)
 def test_after_any_input_changes_another_seed_is_neither_added_nor_pooled(named, change, inputs, monkeypatch):
     monkeypatch.setattr("alignment_lab.report.results.publish", lambda results, run: results)
@@ -122,7 +122,6 @@ def test_after_any_input_changes_another_seed_is_neither_added_nor_pooled(named,
     assert [(row["seeds"], row["provisional"]) for row in rows] == [(1, True)] * 2
 
 
-@pytest.mark.slow
 def test_seeds_of_equal_settings_are_pooled_across_runs_but_other_steps_and_other_data_are_not(inputs):
     mine = recipe("model", data={"task": "solved.csv", "test_questions": 0})
     lab.evaluate("model", "quiz.csv", out="base")
@@ -142,7 +141,6 @@ def test_seeds_of_equal_settings_are_pooled_across_runs_but_other_steps_and_othe
     assert "differ in training questions" in " ".join(lab.compare(["base", first, other_data]).cautions)
 
 
-@pytest.mark.slow
 def test_two_evals_at_once_never_pair_two_models_as_one(inputs, byte_level, monkeypatch):
     other = save_model(Path("other"), byte_level, seed=1)
 
@@ -161,7 +159,6 @@ def test_two_evals_at_once_never_pair_two_models_as_one(inputs, byte_level, monk
     assert json.loads(Path("run/earlier/1/results.json").read_text())[0]["model"] == "other"
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("key", ["question", "demonstrations", "topic", "instruction", "weights"])
 def test_old_calibrators_move_aside_when_an_input_changes(key, inputs):
     options = {"examples": 2, "draws": 1, "out": "run"}
@@ -175,7 +172,6 @@ def test_old_calibrators_move_aside_when_an_input_changes(key, inputs):
     assert len(list(Path("run/earlier/1/calibrators").iterdir())) == 2
 
 
-@pytest.mark.slow
 def test_a_study_keeps_the_commit_that_it_started_with(
     tiny_model, byte_level, in_tmp_path, monkeypatch, capsys
 ):
@@ -194,7 +190,6 @@ def test_a_study_keeps_the_commit_that_it_started_with(
     assert lab.study(mine, {"schemes": []}, out="fresh").rows[0]["weights"] == new
 
 
-@pytest.mark.slow
 def test_an_early_checkpoint_is_not_a_second_seed_of_a_finished_study(inputs):
     mine = recipe("model", eval={"tasks": ["quiz.csv"], "limit": None})
     lab.study(mine, out="study")
@@ -204,7 +199,6 @@ def test_an_early_checkpoint_is_not_a_second_seed_of_a_finished_study(inputs):
         assert [row["seeds"] for row in lab.compare(["study", scored]).rows] == seeds
 
 
-@pytest.mark.slow
 def test_another_topic_is_not_taken_for_the_effect_of_demonstrations(inputs):
     lab.evaluate("model", "task.yaml", out="without")
     lab.evaluate("model", "task.yaml", shots=2, out="with")

@@ -11,6 +11,8 @@ from planned import last_wins
 import alignment_lab as lab
 from alignment_lab.models import local
 
+pytestmark = pytest.mark.slow
+
 TWO = ["schemes=sft-mixed,dpo-choice", "eval.tasks=word_picking", "eval.base_shots=0", "train.max_steps=5"]
 
 

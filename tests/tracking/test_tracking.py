@@ -12,6 +12,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 import alignment_lab as lab
 
+pytestmark = pytest.mark.slow
+
 BLOCK, HEADER = 32768, 7
 KEY = "0123456789abcdef" * 2 + "01234567"
 SETTING = "word_picking/0shot-paren-plain"
@@ -211,7 +213,6 @@ def test_a_wandb_failure_costs_no_training_and_track_makes_up_for_it(overrides, 
     assert len(series(run, "train/loss")) == 3
 
 
-@pytest.mark.slow
 def test_an_audit_is_one_run_with_the_trainers_loss_and_the_change_at_each_step(tiny_model, tmp_path):
     for step in (2, 4):
         save_checkpoint(random_adapter(load(tiny_model), seed=step), tmp_path / "tuned", step)

@@ -9,6 +9,8 @@ from trl import DPOConfig, SFTConfig
 
 import alignment_lab as lab
 
+pytestmark = pytest.mark.slow
+
 TOKENS = torch.randint(2, 600, (24, 10), generator=torch.Generator().manual_seed(0)).tolist()
 COMMON = {"max_steps": 5, "logging_steps": 3, "learning_rate": 0.01, "save_strategy": "no"}
 
