@@ -1,6 +1,6 @@
 """Every metric, with its key in a result row, its title, its definition and how it is computed.
 
-To add a metric, add an entry to `METRICS`. A `Mean` needs only its value on each question, and then has
+To add a metric, add an entry to `_ENTRIES`. A `Mean` needs only its value on each question, and then has
 a row key, an interval and a paired change.
 """
 
