@@ -87,9 +87,12 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-## bench       time scoring, training and a study beside lm-eval and TRL [DATA=MMLU_DIR]
+## bench       time scoring, training, a study and an audit beside lm-eval and TRL [DATA=MMLU_DIR]
 bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/speed.py $(call option,--data,$(DATA)) --precision bf16 --only scoring training
 	$(BIN)/python benchmarks/speed.py $(call option,--data,$(DATA))
+	$(BIN)/python benchmarks/families.py $(call option,--data,$(DATA))
+	$(BIN)/python benchmarks/audit.py $(call option,--data,$(DATA))
 
 ## gpu-check   check a CUDA machine at Llama-7B's shape, with no downloads [TINY=1]
 gpu-check: setup

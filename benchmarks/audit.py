@@ -119,7 +119,9 @@ def main() -> None:
     print(f"| `alignment-lab audit` | {audit.seconds:.0f} s | {audit.peak_bytes / 1e9:.2f} GB |")
     print(f"| `alignment-lab eval` on one checkpoint | {one.seconds:.0f} s | {one.peak_bytes / 1e9:.2f} GB |")
     print(f"\nThe audit takes {audit.seconds / total:.2f} of lm-eval's time.")
-    print(f"A letter's log-probability differs by {max(differences):.0e} on average, at worst.")
+    print(
+        f"In the checkpoint that agrees least, log-probabilities differ by {max(differences):.0e} on average."
+    )
     if not max(differences) <= TOLERANCES[args.precision]:
         raise SystemExit("The two sides' scores do not agree.")
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
 import torch
 import workloads
 from side_by_side import PRECOMPUTED, Race, quieten, race, timed
@@ -25,7 +26,8 @@ from workloads import SHOTS, Work
 PARTS = ("scoring", "training", "study", "commands")
 PEER_BATCH_SIZES = (1, 4, 16)
 STUDY_QUESTIONS = 24
-TOLERANCE = 1e-3
+TOLERANCES = {"fp32": (np.max, 1e-3), "bf16": (np.mean, 0.1)}
+"""Which difference between the two sides' results counts, and its limit. bf16 keeps 8 bits of each logit."""
 
 
 def _silence() -> None:
@@ -42,13 +44,14 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def report(name: str, result: Race) -> None:
-    gap, sides = result.differences.max(), (result.peer, result.ours)
+def report(work: Work, name: str, result: Race) -> None:
+    summary, tolerance = TOLERANCES[work.precision]
+    gap, sides = summary(result.differences), (result.peer, result.ours)
     cells = [name, *(f"{lap.seconds:.2f} s" for lap in sides), f"{result.ratio:.1f}"]
     cells += [*(f"{lap.peak_bytes / 1e9:.2f} GB" for lap in sides), f"{gap:.0e}"]
     print(f"| {' | '.join(cells)} |", flush=True)
-    if not gap <= TOLERANCE:
-        raise SystemExit(f"{name}: the results differ by more than {TOLERANCE}.")
+    if not gap <= tolerance:
+        raise SystemExit(f"{name}: the results differ by more than {tolerance}.")
 
 
 @cache
@@ -64,7 +67,7 @@ def best_dpo_settings(work: Work) -> dict[str, Any]:
 
 
 def scoring(work: Work, repeats: int) -> list[str]:
-    rates, notes = apart(workloads.matrix_rates), []
+    rates, notes = apart(workloads.matrix_rates, work), []
     for shots in SHOTS:
         size = best_batch_size(work, shots)
         result = race(
@@ -72,7 +75,11 @@ def scoring(work: Work, repeats: int) -> list[str]:
             partial(apart, workloads.stock_scoring, work, shots, size),
             repeats,
         )
-        report(f"MMLU {shots}-shot, {len(result.ours.result) // 4} questions; lm-eval, batch {size}", result)
+        report(
+            work,
+            f"MMLU {shots}-shot, {len(result.ours.result) // 4} questions; lm-eval, batch {size}",
+            result,
+        )
         reached = apart(workloads.scoring_flops, work, shots) / result.ours.seconds
         theirs, ours = (f"{reached / rate:.0%} of {rate / 1e9:.0f} GFLOP/s" for rate in rates)
         notes.append(f"{shots}-shot floor: {theirs} (torch's linear layer), {ours} (the one we use)")
@@ -86,7 +93,7 @@ def training(work: Work, repeats: int, counterbalance: bool) -> None:
             partial(apart, workloads.stock_training, work, scheme, counterbalance, settings),
             repeats,
         )
-        report(f"{scheme} step; TRL{', precomputed reference' * bool(settings)}", result)
+        report(work, f"{scheme} step; TRL{', precomputed reference' * bool(settings)}", result)
 
 
 def study(work: Work) -> None:
@@ -98,7 +105,7 @@ def study(work: Work) -> None:
         partial(apart, workloads.stock_study, short, sizes, settings),
         repeats=1,
     )
-    report(f"A study of six schemes and {short.limit} questions; TRL and lm-eval", result)
+    report(work, f"A study of six schemes and {short.limit} questions; TRL and lm-eval", result)
 
 
 def commands() -> list[str]:
@@ -127,14 +134,15 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--data", type=Path, help="MMLU's CSV files, in place of the hub")
     parser.add_argument("--subject", default="astronomy")
     parser.add_argument("--limit", type=int, help="questions, in place of the whole subject")
+    parser.add_argument("--precision", choices=TOLERANCES, default="fp32", help="of both sides")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--random-batches", action="store_true", help="in place of counterbalanced ones")
     parser.add_argument("--repeats", type=int, default=3, help="each time is the median of this many")
     parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
     given = parser.parse_args(arguments)
-    work = Work(given.model, given.data, given.subject, given.limit, given.steps)
+    work = Work(given.model, given.data, given.subject, given.limit, given.steps, given.precision)
 
-    print(f"{work.name}, fp32, {torch.get_num_threads()} threads\n")
+    print(f"{work.name}, {work.precision}, {torch.get_num_threads()} threads\n")
     print("| Work; peer | Its time | Ours | Ratio | Its peak | Ours | Results differ by |")
     print(f"| --- |{' ---: |' * 6}")
     notes = scoring(work, given.repeats) if "scoring" in given.only else []

@@ -32,9 +32,15 @@ class Work:
     subject: str
     limit: int | None
     steps: int
+    precision: str = "fp32"
 
     def model(self) -> Model:
-        return Model(ModelConfig(name=self.name, device="cpu"))
+        return Model(ModelConfig(name=self.name, device="cpu", precision=self.precision))
+
+    @property
+    def trl_settings(self) -> dict[str, Any]:
+        """Without autocast, TRL would run the adapter's products in fp32."""
+        return {"bf16": self.precision == "bf16"}
 
     def eval_set(self, shots: int) -> EvalSet:
         options = {"data": self.data, "subjects": [self.subject], "shots": shots, "limit": self.limit}
@@ -66,9 +72,10 @@ def scoring_flops(work: Work, shots: int) -> float:
     return 2 * tokens * model.skeleton().base_model.num_parameters(exclude_embeddings=True)
 
 
-def matrix_rates() -> list[float]:
+def matrix_rates(work: Work) -> list[float]:
     """FLOP/s at best, of torch's own linear layer and of the one that we use."""
-    inputs, weight = torch.randn(1024, 2048), torch.randn(2048, 2048)
+    dtype = work.model().precision.dtype
+    inputs, weight = torch.randn(1024, 2048, dtype=dtype), torch.randn(2048, 2048, dtype=dtype)
 
     def rate() -> float:
         laps = [timed(partial(torch.nn.functional.linear, inputs, weight)).seconds for _ in range(20)]
@@ -86,12 +93,15 @@ def our_training(work: Work, scheme: str, counterbalance: bool) -> Lap:
 
 def stock_training(work: Work, scheme: str, counterbalance: bool, settings: dict[str, Any]) -> Lap:
     model = work.model()
-    return stock_step(model, job_of(model, scheme, work.steps, counterbalance), **settings)
+    return stock_step(
+        model, job_of(model, scheme, work.steps, counterbalance), **settings | work.trl_settings
+    )
 
 
 def our_study(work: Work) -> Lap:
     """The llama-7b recipe with one seed and final checkpoints only, from loading to the report."""
     overrides = {"model.name": work.name, "model.device": "cpu", "seeds": 0, "wandb.mode": "disabled"}
+    overrides |= {"model.precision": work.precision}
     overrides |= {"train.max_steps": work.steps, "train.warmup_steps": 0, "train.checkpoints": []}
     overrides |= {"eval.tasks": ["mmlu"], "eval.subjects.mmlu": [work.subject], "eval.limit": work.limit}
     overrides |= {"eval.data.mmlu": str(work.data)} if work.data else {}
@@ -119,7 +129,7 @@ def stock_study(work: Work, batch_sizes: dict[int, int], dpo_settings: dict[str,
         found = scores()
         for scheme in PAPER_SCHEMES:
             job, settings = job_of(model, scheme, work.steps), dpo_settings if "dpo" in scheme else {}
-            with stock_trainer(model.module, model.tokenizer, job, **settings) as trainer:
+            with stock_trainer(model.module, model.tokenizer, job, **settings | work.trl_settings) as trainer:
                 trainer.train()
                 trainer.save_model()
                 trainer.model.eval().merge_adapter()
