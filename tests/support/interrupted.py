@@ -68,6 +68,7 @@ def stamps(name):
 
 
 def main():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for its background jobs.
     torch.set_num_threads(1)
     local._CPU_PART = 5
     assert together(("unbroken", {})) == [0]
