@@ -29,7 +29,7 @@ class MemoryEstimate:
         self.weights = (
             in_linear * model.precision.linear_bytes + (skeleton.num_parameters() - in_linear) * self._item
         )
-        self._fixed = _RUNTIME_BYTES + self.weights + (4 * head.weight.numel() if self._item < 4 else 0)
+        self._fixed = _RUNTIME_BYTES + self.weights
         # Backward keeps each linear layer's input, again in fp32 for LoRA, and about all its output.
         self._per_trained_token = sum(w.shape[1] * (self._item + 4) + w.shape[0] * self._item for w in linear)
         heads = getattr(config, "num_attention_heads", 1)

@@ -23,7 +23,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from alignment_lab.data_gen.examples import TrainingOrder
 from alignment_lab.data_gen.masking import IGNORED
 from alignment_lab.models.budget import TokenBudget
-from alignment_lab.models.fast.forward import all_logits
+from alignment_lab.models.fast.forward import distinct_logits
 from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree
 from alignment_lab.questions.tokens import Ids
 from alignment_lab.training.kl_penalty import KlPenalty, KlTargets
@@ -96,10 +96,13 @@ class SharedPrefixForward:
             contexts, tokens = contexts + kl_targets.contexts, np.pad(tokens, (0, len(kl_targets.contexts)))
 
         def read(group: Ints) -> dict[str, Tensor]:
-            logits = all_logits(self._module, [contexts[i] for i in group], budget)
-            fields = _token_fields(logits / self._temperature, tokens[group], self._label_smoothing)
+            logits, rows = distinct_logits(self._module, [contexts[i] for i in group], budget)
+            scaled = logits if self._temperature == 1 else logits / self._temperature
+            fields = _token_fields(scaled, rows, tokens[group], self._label_smoothing)
             if kl_targets:  # the labelled contexts get a KL as well, which is dropped below
-                fields["kl"] = kl_targets.kl(logits.log_softmax(dim=-1), np.maximum(group - labelled, 0))
+                fields["kl"] = kl_targets.kl(
+                    logits.log_softmax(dim=-1)[rows], np.maximum(group - labelled, 0)
+                )
             return fields
 
         groups = PrefixTree(contexts).groups(budget)
@@ -189,6 +192,10 @@ class TrainerPatch:
         """Leave the rows as they are. TRL would add an EOS, truncate, and drop rows silently."""
         return dataset
 
+    def floating_point_ops(self, *_: Any) -> int:
+        """Count nothing. The Trainer would go through every parameter at every step."""
+        return 0
+
     def _send_telemetry(self) -> None:
         """Send nothing. TRL would report each trainer to the Hugging Face Hub."""
 
@@ -272,24 +279,25 @@ def _batched(indices: Iterable[int], size: int) -> Iterator[list[int]]:
         yield batch
 
 
-def _token_fields(logits: Tensor, tokens: Ints, label_smoothing: float) -> dict[str, Tensor]:
-    """Compute what TRL wants to know of each token: its log-probability, and statistics for the log.
+def _token_fields(logits: Tensor, rows: Ints, tokens: Ints, label_smoothing: float) -> dict[str, Tensor]:
+    """Compute what TRL wants to know of each token, from its row of `logits`: its log-probability, and
+    statistics for the log.
 
     Labels are smoothed here, because TRL's own smoothing runs a second, plain forward pass.
     """
-    wanted = torch.as_tensor(tokens, device=logits.device)
+    row, wanted = (torch.as_tensor(each, device=logits.device) for each in (rows, tokens))
     logprobs = logits.log_softmax(dim=-1)
     with torch.no_grad():
         probs = logprobs.exp()
         fields = {
-            "entropy": -(probs * logprobs).sum(dim=-1),
-            "log_sum_sq_probs": probs.square().sum(dim=-1).log(),
-            "mean_logits": logits.mean(dim=-1),
-            "is_top1": logits.argmax(dim=-1) == wanted,
+            "log_sum_sq_probs": 2 * probs.norm(dim=-1).log()[row],
+            "entropy": -probs.mul_(logprobs).sum(dim=-1)[row],
+            "mean_logits": logits.mean(dim=-1)[row],
+            "is_top1": logits.argmax(dim=-1)[row] == wanted,
         }
-    of_label = logprobs.gather(1, wanted[:, None])[:, 0]
+    of_label = logprobs[row, wanted]
     if label_smoothing:
-        of_label = (1 - label_smoothing) * of_label + label_smoothing * logprobs.mean(dim=-1)
+        of_label = (1 - label_smoothing) * of_label + label_smoothing * logprobs.mean(dim=-1)[row]
     return {"log_probs": of_label, **fields}
 
 

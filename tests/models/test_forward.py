@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from parts import plain_logprobs, tiny_network
 from peft import LoraConfig, get_peft_model
-from tiny_families import tiny_of
+from tiny_families import tiny_of, windowed
 
-from alignment_lab.models.fast import linear, llama
+from alignment_lab.models.fast import attention, linear, llama
 from alignment_lab.models.fast.architectures import SHARING_FAMILIES, sharing_length
 from alignment_lab.models.fast.check import check_fast_path
 from alignment_lab.models.fast.forward import ForwardPath, next_token_logits, path_of
@@ -106,10 +106,37 @@ LLAMA_3_ROPE = {
     ],
 )
 def test_llamas_direct_path_equals_its_plain_forward_in_every_shape(options, monkeypatch):
-    monkeypatch.setitem(llama._BLOCK, "cpu", 5)
+    monkeypatch.setitem(attention.BLOCK_QUERIES, "cpu", 5)
     model = tiny_network(**options)
     assert llama.applies(model)
     assert_equals_plain(model, row_tokens=[1, 16, 512])
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3"])
+def test_llamas_relatives_take_its_direct_path_unless_they_have_a_window(family):
+    model = tiny_of(family, sliding_window=None)
+    for name, weight in model.named_parameters():
+        if name.endswith(("norm.weight", "bias")):
+            weight.data.normal_(1, 0.2)
+    assert llama.applies(model) and not llama.applies(windowed(family))
+    assert_equals_plain(model, row_tokens=[7, 512])
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of torch lacks oneDNN")
+@pytest.mark.parametrize(("onednn", "least_scores"), [(False, 0), (True, 0), (True, 10**9)])
+def test_every_attention_kernel_equals_the_plain_forward(onednn, least_scores, monkeypatch):
+    monkeypatch.setattr(linear, "_AVX512", onednn)
+    monkeypatch.setattr(attention, "_LEAST_HEAD_SCORES", least_scores)
+    monkeypatch.setitem(attention.BLOCK_QUERIES, "cpu", 3)
+    assert_equals_plain(tiny_network(), row_tokens=[7, 512])
+
+
+def test_a_head_that_is_widened_in_slices_gives_the_logits_and_gradient_of_a_whole_one(monkeypatch):
+    monkeypatch.setattr(linear, "_WIDENED_AT_A_TIME", 7 * 32)
+    head = torch.nn.Linear(32, 100, dtype=torch.bfloat16).requires_grad_(False)
+    hidden, direction = torch.randn(1, 5, 32, requires_grad=True), torch.randn(1, 5, 100)
+    both = linear.in_fp32(head, hidden), copy.deepcopy(head).float()(hidden)
+    torch.testing.assert_close(*([each, *torch.autograd.grad(each, hidden, direction)] for each in both))
 
 
 def test_a_hook_on_one_of_llamas_layers_is_not_passed_over():

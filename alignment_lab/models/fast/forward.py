@@ -86,8 +86,17 @@ def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: 
 
 def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Tensor:
     """Return the (N, V) logits in the order of `contexts`, which must be few enough to fit in memory."""
-    indices, chunks = zip(*next_token_logits(model, contexts, budget), strict=True)
-    return torch.cat(chunks)[np.argsort(np.concatenate(indices))]
+    logits, rows = distinct_logits(model, contexts, budget)
+    return logits[rows]
+
+
+def distinct_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> tuple[Tensor, Ints]:
+    """Return one row of logits for each distinct context, and the row of every context."""
+    distinct = {context.tobytes(): context for context in contexts}
+    indices, chunks = zip(*next_token_logits(model, list(distinct.values()), budget), strict=True)
+    rows = dict(zip(distinct, np.argsort(np.concatenate(indices)), strict=True))
+    logits = torch.cat(chunks) if chunks[1:] else chunks[0]
+    return logits, np.array([rows[context.tobytes()] for context in contexts])
 
 
 def masked_logits(
@@ -106,7 +115,7 @@ def masked_logits(
 
 def _way_to_share(model: PreTrainedModel) -> tuple[Callable[..., Iterator[Chunk]], int]:
     """Return the function that shares this model's prefixes, and the longest context that it takes."""
-    if _checkpoints_layers(model) and not llama.applies(model):
+    if not llama.applies(model) and _checkpoints_layers(model):
         return _plain_rows, 0
     # A hybrid overwrites its cached state in place, so gradients cannot be relied on to pass through it.
     if (longest := continuing_length(model)) and not torch.is_grad_enabled():
@@ -130,13 +139,13 @@ def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) ->
 
 
 def _direct_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
-    rows = llama.final_states(model, tree.rows(row_tokens))
+    states = llama.final_states(model, tree.rows(row_tokens))
     while True:
         with sdpa_kernel(_ATTENTION_KERNELS):  # not held across a yield, as it is the whole process's
-            row = next(rows, None)
-        if row is None:
+            ending = next(states, None)
+        if ending is None:
             return
-        yield row[0], in_fp32(model.get_output_embeddings(), row[1])
+        yield ending[0], in_fp32(model.get_output_embeddings(), ending[1])
 
 
 def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
@@ -217,7 +226,7 @@ def _logits_at(
 
     head.forward = narrow_forward
     try:
-        with sdpa_kernel(_ATTENTION_KERNELS), fast_products(model.device):
+        with sdpa_kernel(_ATTENTION_KERNELS), fast_products(model.get_input_embeddings().weight):
             logits = model(**inputs, use_cache=cache is not None).logits
     finally:
         del head.forward

@@ -1,7 +1,8 @@
 """How a model's linear layers are multiplied, where torch's default is too slow or too coarse."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,11 +11,18 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 _AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_WIDENED_AT_A_TIME = 2**21  # weights, which then are still in the processor's cache when they are multiplied
 
 
-def fast_products(device: torch.device) -> AbstractContextManager[object]:
+def has_onednn(tensor: Tensor) -> bool:
+    """Tell whether oneDNN is the fastest way to multiply tensors of this device and type."""
+    fits = tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
+    return _AVX512 and fits and bool(torch.backends.mkldnn.enabled)
+
+
+def fast_products(like: Tensor) -> AbstractContextManager[object]:
     """Multiply frozen fp32 layers with oneDNN. torch's default, MKL, is half as fast on AMD's AVX-512."""
-    applies = device.type == "cpu" and _AVX512 and not torch.is_autocast_enabled("cpu")
+    applies = has_onednn(like) and like.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return _Linear(_product) if applies else nullcontext()
 
 
@@ -22,32 +30,60 @@ def in_fp32(head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     """Run the head in fp32. In half precision the logits of two letters often tie exactly."""
 
     def widened(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return _product(input.float(), weight.float(), None if bias is None else bias.float())
+        if _is_frozen(input, weight, bias):
+            return _Frozen.apply(input.float(), weight, None if bias is None else bias.float())
+        return functional.linear(input.float(), weight.float(), None if bias is None else bias.float())
 
     with torch.autocast(hidden.device.type, enabled=False), _Linear(widened):
         return head(hidden).float()
 
 
+def frozen_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T` in fp32, with no gradient."""
+    if weight.dtype != torch.float32:
+        return torch.cat([frozen_product(inputs, part) for _, part in _widened(weight)], dim=-1)
+    if has_onednn(weight):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return inputs @ weight.T
+
+
+def _widened(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield a weight's rows in fp32, slice by slice. Each slice overwrites the last."""
+    count = min(len(weight), max(1, _WIDENED_AT_A_TIME // weight.shape[1]))
+    buffer = weight.new_empty(count, weight.shape[1], dtype=torch.float32)
+    for start in range(0, len(weight), count):
+        rows = slice(start, start + count)
+        yield rows, buffer[: len(weight[rows])].copy_(weight[rows])
+
+
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    plain = all(
-        type(each) in (Tensor, nn.Parameter) and each.is_cpu and each.dtype == torch.float32 and each.numel()
-        for each in (input, weight)
-    )
-    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-    if _AVX512 and plain and not (trained and torch.is_grad_enabled()) and torch.backends.mkldnn.enabled:
-        return _OneDnn.apply(input, weight, bias)
+    if input.dtype == weight.dtype == torch.float32 and _is_frozen(input, weight, bias):
+        return _Frozen.apply(input, weight, bias)
     return functional.linear(input, weight, bias)
 
 
-class _OneDnn(torch.autograd.Function):
+def _is_frozen(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Tell whether these are ordinary tensors, of which only the inputs can need a gradient."""
+    plain = all(type(each) in (Tensor, nn.Parameter) and each.numel() for each in (inputs, weight))
+    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    return plain and not (trained and torch.is_grad_enabled())
+
+
+class _Frozen(torch.autograd.Function):
+    """`frozen_product` with a gradient for its inputs. It keeps no widened weight for the backward pass."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+        outputs = frozen_product(inputs, weight)
+        return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _OneDnn.apply(gradients[0], ctx.weight.T, None), None, None
+        if ctx.weight.dtype == torch.float32:
+            return frozen_product(gradients[0], ctx.weight.T), None, None
+        parts = (frozen_product(gradients[0][..., rows], part.T) for rows, part in _widened(ctx.weight))
+        return reduce(torch.add, parts), None, None
 
 
 class _Linear(TorchFunctionMode):

@@ -1,33 +1,38 @@
 """Running Llama's layers directly, to skip work that its own forward pass always does.
 
-A block of queries meets only the keys that it can see, grouped heads share their keys without copies,
-LoRA is added in place, and the last layer's queries and MLP run only where something is read.
-The tests compare it with the plain forward pass.
+A block of queries meets only the keys that it can see, LoRA is added in place, and the last layer's queries
+and MLP run only where something is read. The tests compare it with the plain forward pass.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from peft.tuners import lora
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from alignment_lab.models.fast.architectures import sliding_window
+from alignment_lab.models.fast.attention import BLOCK_QUERIES, Block, attend, blocks_of
 from alignment_lab.models.fast.linear import fast_products
 from alignment_lab.models.fast.prefix_tree import Ints, Row
 
-# Queries that attend together. Fewer waste less on keys that they cannot see, but leave a GPU half idle.
-_BLOCK = {"cpu": 96, "cuda": 512}
-_KEY_MULTIPLE = 8  # or CUDA's kernel pads a copy of the mask in every layer
+# Mistral and Qwen2 have Llama's layers. Qwen3 also normalises each head's queries and keys.
+_CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
-Block = tuple[slice, Tensor, Tensor]
-"""Some queries, the indices of the keys that any of them sees, and the additive mask between the two."""
+
+class Past(NamedTuple):
+    """One layer's (heads, tokens, size) keys and values of a row's ancestors."""
+
+    keys: Tensor
+    values: Tensor
 
 
 def applies(model: Any) -> bool:
-    """Tell whether this is a Llama in which no module that we bypass is hooked, wrapped or replaced."""
-    if type(model).__name__ != "LlamaForCausalLM" or model.device.type not in _BLOCK:
+    """Tell whether this has Llama's layers, and no module that we bypass is hooked, wrapped or replaced."""
+    is_known = type(model).__name__ in _CLASSES and model.device.type in BLOCK_QUERIES
+    if not is_known or sliding_window(model.config):
         return False
     passed_over = [model.model, model.model.norm]
     for layer in model.model.layers:
@@ -39,83 +44,87 @@ def applies(model: Any) -> bool:
     )
 
 
-def final_states(model: Any, rows: Iterator[Row]) -> Iterator[tuple[Ints, Tensor]]:
-    """Yield for each row the contexts that end in it, and the (C, hidden) states that the head reads."""
-    body, config, device = model.model, model.config, model.device
-    groups = config.num_attention_heads // config.num_key_value_heads
-    past: dict[int, list[Tensor]] = {}
-    for row in rows:
-        # A copy to a GPU waits for it to finish. So all are made here, after the work that can overlap.
-        plans = [_plan(each, _BLOCK[device.type]) for each in (row.visible, row.visible[row.columns])]
+@dataclass
+class _RowState:
+    """One row on its way through the layers."""
+
+    hidden: Tensor
+    cos: Tensor
+    signed_sin: Tensor
+    blocks: list[Block]
+    last_blocks: list[Block]
+    """Those of the last layer, which has queries only at `columns`."""
+    kept: Tensor
+    columns: Tensor
+
+    @classmethod
+    def of(cls, model: Any, row: Row) -> Self:
+        """Make every copy to the device now, as each waits for a GPU to finish its work."""
+        body, groups = model.model, model.config.num_attention_heads // model.config.num_key_value_heads
+        blocks, last = (
+            blocks_of(each, groups, body.embed_tokens.weight)
+            for each in (row.visible, row.visible[row.columns])
+        )
         tokens, positions, kept, columns = (
-            torch.as_tensor(each, device=device)
+            torch.as_tensor(each, device=model.device)
             for each in (row.tokens, row.positions, row.kept, row.columns)
         )
         hidden = body.embed_tokens(tokens)
-        blocks, last_blocks = ([_block(*each, groups, hidden) for each in plan] for plan in plans)
         cos, sin = (each[0, :, None] for each in body.rotary_emb(hidden, positions[None]))
         sin[..., : sin.shape[-1] // 2].neg_()
-        for index, layer in enumerate(body.layers):
-            attention, mlp = layer.self_attn, layer.mlp
-            normed = _normed(layer.input_layernorm, hidden)
-            keys = _rotated(_heads(attention.k_proj, normed, attention.head_dim), cos, sin)
-            new = [keys, _heads(attention.v_proj, normed, attention.head_dim)]
-            if index in past:
-                new = [torch.cat(both) for both in zip(past.pop(index), new, strict=True)]
-            if len(kept):
-                past[index] = [each.index_select(0, kept) for each in new]
-            if index == len(body.layers) - 1:
-                if not len(columns):
-                    break
-                hidden, normed, cos, sin = (
-                    each.index_select(0, columns) for each in (hidden, normed, cos, sin)
-                )
-                blocks = last_blocks
-            queries = _rotated(_heads(attention.q_proj, normed, attention.head_dim), cos, sin)
-            mixed = torch.cat([_attend(queries, new, block, attention.scaling) for block in blocks])
-            hidden = hidden + _project(attention.o_proj, mixed)
+        return cls(hidden, cos, sin, blocks, last, kept, columns)
+
+    def pass_through(self, layer: Any, past: Past | None, is_last: bool) -> Past | None:
+        """Apply one layer. Take its keys and values of this row's ancestors, and return the next row's."""
+        attention, mlp = layer.self_attn, layer.mlp
+        hidden, cos, sin = self.hidden, self.cos, self.signed_sin
+        normed = _normed(layer.input_layernorm, hidden)
+        keys = _appended(past and past.keys, _rotated(_heads(attention, "k", normed), cos, sin))
+        values = _appended(past and past.values, _heads(attention, "v", normed))
+        if is_last:
+            hidden, normed, cos, sin = (each[self.columns] for each in (hidden, normed, cos, sin))
+        if len(hidden):
+            queries = _rotated(_heads(attention, "q", normed), cos, sin)
+            blocks = self.last_blocks if is_last else self.blocks
+            hidden = hidden + _project(
+                attention.o_proj, attend(queries, keys, values, blocks, attention.scaling)
+            )
             normed = _normed(layer.post_attention_layernorm, hidden)
             gated = mlp.act_fn(_project(mlp.gate_proj, normed)) * _project(mlp.up_proj, normed)
-            hidden = hidden + _project(mlp.down_proj, gated)
-        else:
-            yield row.contexts, _normed(body.norm, hidden)
-
-
-def _plan(visible: np.ndarray, size: int) -> list[tuple[slice, Ints, np.ndarray]]:
-    """Cut the queries into blocks, each with the keys that it sees and a boolean mask over them."""
-    plan: list[tuple[slice, Ints, np.ndarray]] = []
-    for start in range(0, len(visible), size):
-        span = slice(start, start + size)
-        seen = np.flatnonzero(visible[span].any(axis=0))
-        padding = (0, -len(seen) % _KEY_MULTIPLE)
-        plan.append(
-            (span, np.pad(seen, padding), np.pad(visible[span].take(seen, axis=1), [(0, 0), padding]))
+            self.hidden = hidden + _project(mlp.down_proj, gated)
+        return (
+            Past(keys.index_select(1, self.kept), values.index_select(1, self.kept))
+            if len(self.kept)
+            else None
         )
-    return plan
 
 
-def _block(span: slice, seen: Ints, sees: np.ndarray, groups: int, like: Tensor) -> Block:
-    mask = torch.where(torch.as_tensor(sees, device=like.device), like.new_zeros(()), -torch.inf)
-    return span, torch.as_tensor(seen, device=like.device), mask.repeat(groups, 1)
+def final_states(model: Any, rows: Iterator[Row]) -> Iterator[tuple[Ints, Tensor]]:
+    """Yield for each row the contexts that end in it, and the (C, hidden) states that the head reads."""
+    layers = model.model.layers
+    past: list[Past | None] = [None] * len(layers)
+    for row in rows:
+        state = _RowState.of(model, row)
+        with fast_products(state.hidden):
+            for index, layer in enumerate(layers):
+                past[index] = state.pass_through(layer, past[index], is_last=index == len(layers) - 1)
+        if len(row.contexts):
+            yield row.contexts, _normed(model.model.norm, state.hidden)
 
 
-def _attend(queries: Tensor, past: list[Tensor], block: Block, scale: float) -> Tensor:
-    """Compute one block's attention. Query heads that share a key head are stacked as more queries."""
-    span, seen, mask = block
-    queries = queries[span]
-    keys, values = (each.index_select(0, seen).transpose(0, 1)[None] for each in past)
-    count, heads, size = queries.shape
-    packed = queries.transpose(0, 1).reshape(1, keys.shape[1], -1, size)
-    mixed = functional.scaled_dot_product_attention(packed, keys, values, mask, scale=scale)
-    return mixed.reshape(heads, count, size).transpose(0, 1).reshape(count, -1)
+def _appended(earlier: Tensor | None, heads: Tensor) -> Tensor:
+    by_head = heads.transpose(0, 1)
+    return by_head.contiguous() if earlier is None else torch.cat([earlier, by_head], dim=1)
 
 
 def _normed(norm: Any, inputs: Tensor) -> Tensor:
     return functional.rms_norm(inputs, norm.weight.shape, norm.weight, norm.variance_epsilon)
 
 
-def _heads(projection: nn.Module, inputs: Tensor, size: int) -> Tensor:
-    return _project(projection, inputs).view(len(inputs), -1, size)
+def _heads(attention: Any, kind: str, inputs: Tensor) -> Tensor:
+    """Return the (T, heads, size) queries, keys or values, for the `kind` "q", "k" or "v"."""
+    heads = _project(getattr(attention, f"{kind}_proj"), inputs).view(len(inputs), -1, attention.head_dim)
+    return getattr(attention, f"{kind}_norm")(heads) if hasattr(attention, f"{kind}_norm") else heads
 
 
 def _rotated(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
@@ -124,10 +133,9 @@ def _rotated(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 
 def _project(module: Any, inputs: Tensor) -> Tensor:
     """Apply a linear layer, adding LoRA in place. PEFT writes the whole output three more times, in fp32."""
-    with fast_products(inputs.device):
-        if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
-            return module(inputs)
-        outputs = module.base_layer(inputs)
+    if type(module) is not lora.Linear or module.disable_adapters or module.merged or module.lora_variant:
+        return module(inputs)
+    outputs = module.base_layer(inputs)
     for name in module.active_adapters:
         if name in module.lora_A:
             down, up = module.lora_A[name], module.lora_B[name]
