@@ -75,30 +75,55 @@ def encode_eval_set(eval_set: EvalSet, tokenizer: Any, max_length: int) -> Encod
     """Render and encode every prompt. A long one loses its last demonstrations, and is never cut."""
     task, prompt, shown = eval_set.task, eval_set.prompt, eval_set.shown_before
     answers = answer_tokens(tokenizer, prompt.format, prompt.style, task.wording)
-    items: dict[str, EncodedQuestion] = {}
-    waiting = list(task.questions)
-    for shots in range(prompt.shots, -1, -1):
+    searches = [_Search(question, shown(question)[: prompt.shots]) for question in task.questions]
+    waiting = searches
+    while waiting := [search for search in waiting if not search.is_over]:
         for start in range(0, len(waiting), _ENCODE_BATCH):
             batch = waiting[start : start + _ENCODE_BATCH]
             turns = [
-                conversation(q, shown(q)[:shots], prompt.format, task.topic, task.wording) for q in batch
+                conversation(each.question, each.shown[: each.shots], prompt.format, task.topic, task.wording)
+                for each in batch
             ]
             texts = [render(turn, prompt.style, tokenizer) for turn in turns]
-            for question, text, ids in zip(
+            for search, text, ids in zip(
                 batch, texts, _prompt_ids(texts, prompt, answers, tokenizer), strict=True
             ):
-                if len(ids) + max(map(len, answers.paths[: len(question.options)])) - 1 <= max_length:
-                    items[question.id] = EncodedQuestion(
-                        question, text.rstrip(" "), ids, min(shots, len(shown(question)))
-                    )
-        waiting = [question for question in waiting if question.id not in items]
-    if not items:
+                room = max_length + 1 - max(map(len, answers.paths[: len(search.question.options)]))
+                search.take(text, ids, room)
+    if not (items := tuple(search.best for search in searches if search.best)):
         raise LabError(
             f"No question of {task.name} fits in {max_length} tokens. Raise the maximum length, "
             "or use a model with a longer context."
         )
-    fitted = tuple(items[question.id] for question in task.questions if question.id in items)
-    return EncodedEvalSet(eval_set, fitted, tuple(question.id for question in waiting), answers)
+    return EncodedEvalSet(
+        eval_set, items, tuple(each.question.id for each in searches if not each.best), answers
+    )
+
+
+class _Search:
+    """Finds the most demonstrations that fit before one question. It tries all of them first."""
+
+    def __init__(self, question: Question, shown: tuple[Question, ...]) -> None:
+        self.question, self.shown = question, shown
+        self.shots, self._too_many = len(shown), len(shown) + 1
+        self.best: EncodedQuestion | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._fewest_untried == self._too_many
+
+    @property
+    def _fewest_untried(self) -> int:
+        return self.best.shots + 1 if self.best else 0
+
+    def take(self, text: str, ids: NDArray[np.int32], room: int) -> None:
+        """Take the prompt with `shots` demonstrations, and guess from its length how many to try next."""
+        if len(ids) <= room:
+            self.best = EncodedQuestion(self.question, text.rstrip(" "), ids, self.shots)
+        else:
+            self._too_many = self.shots
+        guess = (self.shots + 1) * room // len(ids) - 1
+        self.shots = min(max(guess, self._fewest_untried), self._too_many - 1)
 
 
 def _prompt_ids(
