@@ -1,5 +1,7 @@
 """The command line. Each command calls one public function and prints what it returns."""
 
+import atexit
+import gc
 import io
 import json
 import os
@@ -47,6 +49,7 @@ _QUIET = {
     "WANDB_ERROR_REPORTING": "false",
 }
 
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # At the default, 700, a fifth of importing goes to collecting garbage.
 _AUDIT_FAILED = 3  # 1 is an error, and 2 a mistake in the arguments.
 
 RecipeName = Annotated[
@@ -372,7 +375,10 @@ def main() -> None:
         os.environ.setdefault(name, value)
     if not sys.warnoptions:
         warnings.simplefilter("ignore")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         app(prog_name="alignment-lab")
     except (LabError, OSError) as error:
         sys.exit(f"Error: {error}")
+    finally:
+        atexit.register(gc.freeze)  # or Python would search all of torch for garbage as it exits

@@ -16,9 +16,10 @@ from alignment_lab.config.recipe import ModelConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.model_source import ModelSource
 from alignment_lab.models.digests import tokenizer_digest
-from alignment_lab.models.files import explained, load_tokenizer
+from alignment_lab.models.files import explained
 from alignment_lab.models.loading import Model
 from alignment_lab.models.local import LocalScorer
+from alignment_lab.models.tokenizers import load_tokenizer
 from alignment_lab.questions.encoded import EncodedEvalSet
 from alignment_lab.questions.eval_sets import EvalSet
 from alignment_lab.runs.model_ref import BASE, ModelRef

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Literal
 from pydantic import JsonValue
 
 from alignment_lab import distributed
+from alignment_lab.calibration.stored import read_results
 from alignment_lab.config.keywords import Demonstrations, Device, OneOrMore, PathLike, Precision, command_line
 from alignment_lab.config.prompt import Format, Style
 from alignment_lab.config.wording import Wording
 from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
 from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score
 from alignment_lab.eval.model_source import AnyModel
+from alignment_lab.eval.receipts import Receipts
 from alignment_lab.eval.results import Result, record
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader
@@ -79,24 +81,37 @@ def evaluate(
     distributed.join(source.config.device)
     run = Run(out or new_folder("eval"), "eval")
 
+    command = command_line("eval", evaluate, keywords)
+    config = {"model": source.config.model_dump(mode="json"), "eval": loader.config.model_dump(mode="json")}
+
+    receipts = Receipts(run, sources, loader, eval_sets)
+    if not destination and (stored := receipts.stored_rows()):
+        _note_other_wording(stored[-1].model, loader.wording)
+        run.begin(command, loader.fingerprint(eval_sets))
+        return _publish(read_results(run, stored), run)
+
     models = open_scaled(sources, run)
     _note_other_wording(models[-1].ref, loader.wording)
     encoded = [models[0].scorer.encode(each) for each in eval_sets]
     evaluations = [[Evaluation(run, one.ref, one.scorer, each) for each in encoded] for one in models]
     of_models = distributed.on_main(lambda: _fingerprint(models, loader.uses_chat))
-    run.begin(command_line("eval", evaluate, keywords), of_models | loader.fingerprint(eval_sets))
-    config = {"model": source.config.model_dump(mode="json"), "eval": loader.config.model_dump(mode="json")}
-    results = [result for each in evaluations for result in _score_and_record(each, config)]
+    run.begin(command, of_models | loader.fingerprint(eval_sets))
+    results = [_score_and_record(each, config) for each in evaluations]
+    receipts.write(results)
 
     def report() -> "Results":
-        from alignment_lab.report.results import publish  # pandas is slow to import.
-
         if destination:
             write_samples(chain(*evaluations), destination)
-        with run.locked():
-            return publish(results, run)
+        return _publish(list(chain(*results)), run)
 
     return distributed.on_main(report)
+
+
+def _publish(results: Sequence[Result], run: Run) -> "Results":
+    from alignment_lab.report.results import publish  # pandas is slow to import.
+
+    with run.locked():
+        return publish(results, run)
 
 
 def _note_other_wording(model: ModelRef, wording: Wording) -> None:

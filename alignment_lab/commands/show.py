@@ -8,7 +8,7 @@ from alignment_lab.config.sweeps import Overrides, load_recipe
 from alignment_lab.data_gen.masking import ExampleEncoder
 from alignment_lab.data_gen.sources import TrainingSource
 from alignment_lab.errors import LabError
-from alignment_lab.models.files import load_tokenizer
+from alignment_lab.models.tokenizers import load_tokenizer
 from alignment_lab.questions.tokens import Ids
 from alignment_lab.training.objectives.base import MarkedResponse, TokenRow
 from alignment_lab.training.schemes import load_schemes

@@ -36,7 +36,8 @@ from alignment_lab.models.fast.architectures import context_window
 from alignment_lab.models.fast.check import check_fast_path, check_once
 from alignment_lab.models.fast.forward import ForwardPath, use_path
 from alignment_lab.models.fast.int8 import use_weight_only_int8
-from alignment_lab.models.files import checkpoint_files, explained, load_tokenizer, locate
+from alignment_lab.models.fast.reading import tensor_by_tensor
+from alignment_lab.models.files import checkpoint_files, explained, locate
 from alignment_lab.models.precision import (
     Precision,
     declared_quantization,
@@ -46,6 +47,7 @@ from alignment_lab.models.precision import (
     stored_quantization,
 )
 from alignment_lab.models.saved_adapters import SavedAdapter, require_lora
+from alignment_lab.models.tokenizers import load_tokenizer
 from alignment_lab.progress import say
 
 _DEFINING_SUFFIXES = (".safetensors", ".bin", ".py")
@@ -192,8 +194,9 @@ class Model:
                 "Use a checkpoint that is not quantised."
             )
         options = {"device_map": devices.device_map(self.device), **self.precision.loading_options()}
+        reading = tensor_by_tensor(self.config, self.device, self.precision.dtype)
         # Loading a repository of .bin files would otherwise ask the hub to convert it, in a public PR.
-        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"), transient_bars():
+        with patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"), transient_bars(), reading:
             try:
                 module, report = self._load(
                     self.auto_class(), output_loading_info=True, ignore_mismatched_sizes=True, **options

@@ -66,7 +66,7 @@ class TokenPrompts:
     @cached_property
     def tokenizer(self) -> Any:
         """The tokenizer that the served name leads to, if the server reads its ids as it reads their text."""
-        from alignment_lab.models.files import load_tokenizer  # This imports torch.
+        from alignment_lab.models.tokenizers import load_tokenizer  # This imports torch.
 
         server = self._server
         remedy = "Serve the model under its hub name or its folder's path, or use --style plain."

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
@@ -94,8 +95,8 @@ class Run:
         self._fingerprint, self._recipe = version_part | (fingerprint or Fingerprint()), recipe
 
         def record_visit() -> Manifest:
-            versions = {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
-            visit = Visit(time=f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", command=command, versions=versions)
+            time = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+            visit = Visit(time=time, command=command, versions=library_versions())
             with self._updating() as manifest:
                 manifest.visits.append(visit)
                 self._write_recipe()
@@ -256,6 +257,11 @@ class Run:
         rows = [each.path.relative_to(self.path) for each in stored]
         for name in (*_SHOWN, *_OF_A_KIND.get(self.kind, []), *calibrators, *figures, *rows):
             move(self.path / name, folder / name)
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {"python": python_version(), **{name: version(name) for name in _LIBRARIES}}
 
 
 def _revision_key(name: str, revision: str | None) -> str:

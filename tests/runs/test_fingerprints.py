@@ -1,14 +1,18 @@
 """Nothing is reused, resumed, paired or pooled unless all that it depends on is equal."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from parts import save_model
-from transformers import AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from user_files import quiz, recipe, write
 
 import alignment_lab as lab
@@ -19,6 +23,7 @@ from alignment_lab.runs.fingerprint import Fingerprint
 pytestmark = pytest.mark.slow
 
 PARTS = st.dictionaries(st.text(min_size=1), st.none() | st.integers() | st.text(), min_size=1)
+RANDOM_LORA = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
 SCHEME = "objective: sft\nresponse: {format: direct, letter: right}\nspans: [letter]\n"
 TASK = "questions: quiz.csv\ndemonstrations: solved.csv\ntopic: sums\ninstruction: Add.\n"
 
@@ -93,6 +98,40 @@ def test_after_any_input_changes_no_score_is_reused_and_no_old_draw_stays(
     assert f"\n  {named} of " in capsys.readouterr().err
     stored = json.loads(Path("run/rows/base/rows.json").read_text())["rows"]
     assert [row["predictions"] for row in stored] == [after.file.name]
+
+
+def test_a_repeated_eval_gives_the_same_rows_without_importing_torch(inputs):
+    get_peft_model(AutoModelForCausalLM.from_pretrained("model"), RANDOM_LORA).save_pretrained("adapter")
+    options = {"adapter": "adapter", "adapter_scale": [0, 1], "rotate": True, "out": "run"}
+    first = lab.evaluate("model", "task.yaml", shots=[0, 2], **options).rows
+    script = (
+        "import json, sys, alignment_lab as lab;"
+        f"rows = lab.evaluate('model', 'task.yaml', shots=2, **{options}).rows;"
+        "print(json.dumps([rows, 'torch' in sys.modules]))"
+    )
+    again, imported = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    assert again == json.loads(json.dumps([row for row in first if row["shots"] == 2]))
+    assert len(again) == 2 and not imported
+
+
+def test_a_repeated_eval_notices_an_overwritten_adapter_a_new_check_and_lost_scores(inputs):
+    def evaluate(**options):
+        (row,) = lab.evaluate("model", "task.yaml", adapter="adapter", out="run", **options).rows
+        return row
+
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained("model"), RANDOM_LORA)
+    adapted.save_pretrained("adapter")
+    first, weights = evaluate(), Path("adapter/adapter_model.safetensors")
+    was = weights.stat()
+    next(weight for name, weight in adapted.named_parameters() if "lora_B" in name).data.mul_(3)
+    adapted.save_pretrained("adapter")
+    os.utime(weights, ns=(was.st_atime_ns, was.st_mtime_ns))
+    second = evaluate()
+    assert second["nll"] != first["nll"]
+    Path("run", second["predictions"]).unlink()
+    assert evaluate() == second and Path("run", second["predictions"]).is_file()
+    assert "order_consistency" in evaluate(rotate=True)
+    assert evaluate() == second
 
 
 TRAINING_INPUTS = {
