@@ -1,12 +1,19 @@
 """Timing us and a peer in turn on the same work, and a training step as one such piece of work."""
 
 import gc
+import io
 import logging
+import multiprocessing
+import os
 import resource
+import shlex
+import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -67,8 +74,37 @@ def timed(work: Callable[[], Any]) -> Lap:
     if on_gpu:
         torch.cuda.synchronize()
     seconds = time.perf_counter() - start
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    resident = _resident_bytes(resource.getrusage(resource.RUSAGE_SELF))
     return Lap(seconds, result, torch.cuda.max_memory_allocated() if on_gpu else resident)
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call it in a process that has only imported the libraries, so that its peak memory is this work's."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["workloads"])
+    with ProcessPoolExecutor(1, context, initializer=_silence) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _silence() -> None:
+    """Progress bars would break the table. An exception still reaches the parent."""
+    quieten()
+    sys.stderr = io.StringIO()
+
+
+def command_lap(*arguments: object, status: int = 0) -> Lap:
+    """Run `alignment-lab` in a new process, which must exit with `status`."""
+    program, start = [sys.executable, "-m", "alignment_lab", *map(str, arguments)], time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output:
+        _, ended, usage = os.wait4(subprocess.Popen(program, stdout=output, stderr=output).pid, 0)
+        if os.waitstatus_to_exitcode(ended) != status:
+            output.seek(0)
+            raise SystemExit(f"{shlex.join(program)} went wrong:\n{output.read()}")
+    return Lap(time.perf_counter() - start, None, _resident_bytes(usage))
+
+
+def _resident_bytes(usage: resource.struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def race(ours: Callable[[], Lap], peer: Callable[[], Lap], repeats: int) -> Race:

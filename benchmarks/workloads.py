@@ -1,6 +1,7 @@
 """The work that speed.py times, for us and for the peers. Each function is run in a process of its own."""
 
 import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,8 @@ class Work:
     limit: int | None
     steps: int
     precision: str = "fp32"
+    same_library: bool = False
+    """Whether the peers multiply in fp32 with the library that we use. In bf16 they do anyway."""
 
     def model(self) -> Model:
         return Model(ModelConfig(name=self.name, device="cpu", precision=self.precision))
@@ -41,6 +44,15 @@ class Work:
     def trl_settings(self) -> dict[str, Any]:
         """Without autocast, TRL would run the adapter's products in fp32."""
         return {"bf16": self.precision == "bf16"}
+
+    def peer_products(self, model: Model) -> AbstractContextManager[object]:
+        return (
+            fast_products(model.module.get_input_embeddings().weight) if self.same_library else nullcontext()
+        )
+
+    def eval_command(self, out: str) -> list[object]:
+        model = ["--model", self.name, "--device", "cpu", "--precision", self.precision]
+        return ["eval", *model, "--task", "mmlu", *(["--data", self.data] if self.data else []), "--out", out]
 
     def eval_set(self, shots: int) -> EvalSet:
         options = {"data": self.data, "subjects": [self.subject], "shots": shots, "limit": self.limit}
@@ -62,7 +74,8 @@ def our_scoring(work: Work, shots: int) -> Lap:
 def stock_scoring(work: Work, shots: int, batch_size: int) -> Lap:
     model = work.model()
     prompts = [item.prompt for item in work.encoded(model, shots).items]
-    return timed(partial(lm_eval_letters, model.module, model.tokenizer, prompts, batch_size))
+    with work.peer_products(model):
+        return timed(partial(lm_eval_letters, model.module, model.tokenizer, prompts, batch_size))
 
 
 def scoring_flops(work: Work, shots: int) -> float:
@@ -72,18 +85,13 @@ def scoring_flops(work: Work, shots: int) -> float:
     return 2 * tokens * model.skeleton().base_model.num_parameters(exclude_embeddings=True)
 
 
-def matrix_rates(work: Work) -> list[float]:
-    """FLOP/s at best, of torch's own linear layer and of the one that we use."""
+def matrix_rate(work: Work) -> float:
+    """The FLOP/s of a large product at best, with the library that we use."""
     dtype = work.model().precision.dtype
     inputs, weight = torch.randn(1024, 2048, dtype=dtype), torch.randn(2048, 2048, dtype=dtype)
-
-    def rate() -> float:
+    with fast_products(weight):
         laps = [timed(partial(torch.nn.functional.linear, inputs, weight)).seconds for _ in range(20)]
-        return 2 * len(inputs) * weight.numel() / min(laps)
-
-    own = rate()
-    with fast_products(weight.device):
-        return [own, rate()]
+    return 2 * len(inputs) * weight.numel() / min(laps)
 
 
 def our_training(work: Work, scheme: str, counterbalance: bool) -> Lap:
@@ -93,9 +101,9 @@ def our_training(work: Work, scheme: str, counterbalance: bool) -> Lap:
 
 def stock_training(work: Work, scheme: str, counterbalance: bool, settings: dict[str, Any]) -> Lap:
     model = work.model()
-    return stock_step(
-        model, job_of(model, scheme, work.steps, counterbalance), **settings | work.trl_settings
-    )
+    job = job_of(model, scheme, work.steps, counterbalance)
+    with work.peer_products(model):
+        return stock_step(model, job, **settings | work.trl_settings)
 
 
 def our_study(work: Work) -> Lap:
