@@ -1,4 +1,6 @@
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import numpy as np
 import pytest
@@ -137,6 +139,41 @@ def test_a_head_that_is_widened_in_slices_gives_the_logits_and_gradient_of_a_who
     hidden, direction = torch.randn(1, 5, 32, requires_grad=True), torch.randn(1, 5, 100)
     both = linear.in_fp32(head, hidden), copy.deepcopy(head).float()(hidden)
     torch.testing.assert_close(*([each, *torch.autograd.grad(each, hidden, direction)] for each in both))
+
+
+@pytest.fixture
+def two_lanes(monkeypatch):
+    monkeypatch.setattr("alignment_lab.models.fast.forward._CPU_ROW_TOKENS", 4)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    with ThreadPoolExecutor() as later:
+        left = torch.get_num_threads(), later.submit(torch.get_num_threads).result()
+    torch.set_num_threads(threads)
+    assert left == (2, 2)
+
+
+def test_rows_in_two_lanes_equal_the_plain_forward(two_lanes):
+    model, threads = tiny_network(num_hidden_layers=4), []
+    model.model.layers[0].mlp.up_proj.register_forward_hook(
+        lambda *_: threads.append(torch.get_num_threads())
+    )
+    assert_equals_plain(model, row_tokens=[8, 512])
+    assert 1 in threads
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+@pytest.mark.parametrize("failing_call", [1, 2, 7])
+def test_an_error_in_one_lane_ends_both_and_reaches_the_caller(two_lanes, error, failing_call):
+    model, calls = tiny_network(num_hidden_layers=4), count(1)
+
+    def fail(*_):
+        if next(calls) == failing_call:
+            raise error
+
+    model.model.layers[1].mlp.up_proj.register_forward_hook(fail)
+    with torch.no_grad(), pytest.raises(error):
+        ours(model, branching_contexts())
 
 
 def test_a_hook_on_one_of_llamas_layers_is_not_passed_over():

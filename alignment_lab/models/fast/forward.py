@@ -135,11 +135,11 @@ def _row_tokens(model: PreTrainedModel, budget: int) -> int:
 def _tree_rows(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Iterator[Chunk]:
     """Compute each distinct token once. A row finds its ancestors' keys and values in the cache."""
     run = _direct_rows if llama.applies(model) else _masked_rows
-    return run(model, PrefixTree(contexts), _row_tokens(model, budget))
+    return run(model, PrefixTree(contexts), budget)
 
 
-def _direct_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
-    states = llama.final_states(model, tree.rows(row_tokens))
+def _direct_rows(model: PreTrainedModel, tree: PrefixTree, budget: int) -> Iterator[Chunk]:
+    states = llama.final_states(model, tree, _row_tokens(model, budget), budget)
     while True:
         with sdpa_kernel(_ATTENTION_KERNELS):  # not held across a yield, as it is the whole process's
             ending = next(states, None)
@@ -148,7 +148,8 @@ def _direct_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> I
         yield ending[0], in_fp32(model.get_output_embeddings(), ending[1])
 
 
-def _masked_rows(model: PreTrainedModel, tree: PrefixTree, row_tokens: int) -> Iterator[Chunk]:
+def _masked_rows(model: PreTrainedModel, tree: PrefixTree, budget: int) -> Iterator[Chunk]:
+    row_tokens = _row_tokens(model, budget)
     cache = DynamicCache() if len(tree.tokens) > row_tokens else None
     for row in tree.rows(row_tokens):
         ancestry = Ancestry(row.seen_positions, row.visible)

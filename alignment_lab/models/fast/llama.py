@@ -6,6 +6,8 @@ and MLP run only where something is read. The tests compare it with the plain fo
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,11 +17,13 @@ from torch.nn import functional
 
 from alignment_lab.models.fast.architectures import sliding_window
 from alignment_lab.models.fast.attention import BLOCK_QUERIES, Block, attend, blocks_of
+from alignment_lab.models.fast.lanes import in_lanes, lane_count
 from alignment_lab.models.fast.linear import fast_products
-from alignment_lab.models.fast.prefix_tree import Ints, Row
+from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree, Row
 
 # Mistral and Qwen2 have Llama's layers. Qwen3 also normalises each head's queries and keys.
 _CLASSES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_ROWS_IN_LANES = 8  # at a time. The lanes wait for each other after these, whose masks are all in memory.
 
 
 class Past(NamedTuple):
@@ -99,17 +103,23 @@ class _RowState:
         )
 
 
-def final_states(model: Any, rows: Iterator[Row]) -> Iterator[tuple[Ints, Tensor]]:
+def final_states(model: Any, tree: PrefixTree, row_tokens: int, budget: int) -> Iterator[tuple[Ints, Tensor]]:
     """Yield for each row the contexts that end in it, and the (C, hidden) states that the head reads."""
-    layers = model.model.layers
-    past: list[Past | None] = [None] * len(layers)
-    for row in rows:
-        state = _RowState.of(model, row)
-        with fast_products(state.hidden):
-            for index, layer in enumerate(layers):
-                past[index] = state.pass_through(layer, past[index], is_last=index == len(layers) - 1)
-        if len(row.contexts):
-            yield row.contexts, _normed(model.model.norm, state.hidden)
+    has_room = len(tree.tokens) > row_tokens and budget >= 2 * row_tokens
+    lanes = lane_count(model.device) if has_room else 1
+    rows, past = tree.rows(row_tokens, multiple=lanes), [None] * len(model.model.layers)
+    while group := list(islice(rows, 1 if lanes == 1 else _ROWS_IN_LANES)):
+        states = [_RowState.of(model, row) for row in group]
+        step = partial(_step, model.model.layers, states, past)
+        in_lanes(step, len(states), len(past), lanes)
+        for row, state in zip(group, states, strict=True):
+            if len(row.contexts):
+                yield row.contexts, _normed(model.model.norm, state.hidden)
+
+
+def _step(layers: Any, states: list[_RowState], past: list[Any], row: int, layer: int) -> None:
+    with fast_products(states[row].hidden):
+        past[layer] = states[row].pass_through(layers[layer], past[layer], is_last=layer == len(layers) - 1)
 
 
 def _appended(earlier: Tensor | None, heads: Tensor) -> Tensor:

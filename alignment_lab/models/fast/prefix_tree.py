@@ -51,11 +51,12 @@ class PrefixTree:
             path[kept:length] = np.arange(stop - length + kept, stop)
             self.end[path[kept_next:length]] = stop
 
-    def rows(self, row_tokens: int) -> Iterator[Row]:
-        """Cut the nodes into rows of about equal size, none above `row_tokens`."""
+    def rows(self, row_tokens: int, multiple: int = 1) -> Iterator[Row]:
+        """Cut the nodes into rows of about equal size, none above `row_tokens`, and a `multiple` of them."""
         every = np.arange(len(self.tokens), dtype=np.int32)  # narrow, since each row compares all its pairs
         seen = every[:0]
-        for nodes in np.array_split(every, -(-len(every) // row_tokens)):
+        count = -(-len(every) // (row_tokens * multiple)) * multiple
+        for nodes in np.array_split(every, min(count, len(every))):
             seen = np.concatenate([seen, nodes])
             kept = np.flatnonzero(self.end[seen] > nodes[-1] + 1)
             ending = slice(*np.searchsorted(self.last_node, [nodes[0], nodes[-1] + 1]))
