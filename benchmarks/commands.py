@@ -15,6 +15,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import alignment_lab.models.loading
+
+# isort: split
 from peft import LoraConfig, get_peft_model
 from side_by_side import Lap, apart, command_lap, timed
 from stand_ins import random_network

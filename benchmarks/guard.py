@@ -17,6 +17,9 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import alignment_lab.models.loading
+
+# isort: split
 import numpy as np
 import torch
 from datasets import Dataset

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import alignment_lab.models.loading  # noqa: F401 (before PEFT, or bitsandbytes asks the hub for a kernel)
+
+# isort: split
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model

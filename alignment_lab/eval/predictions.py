@@ -3,7 +3,8 @@
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -212,4 +213,13 @@ class PredictionsFile:
 
 
 def _hashes(column: pa.ChunkedArray) -> Hashes:
-    return np.fromiter(map(xxh3_64_intdigest, column.cast(pa.large_binary()).to_pylist()), np.uint64)
+    texts = pa.concat_arrays([pa.array([], pa.large_binary()), *column.cast(pa.large_binary()).chunks])
+    _, offsets, content = texts.buffers()
+    return _hashes_of_buffers(offsets.to_pybytes()[: 8 * (len(texts) + 1)], content.to_pybytes())
+
+
+@lru_cache(maxsize=4)
+def _hashes_of_buffers(offsets: bytes, content: bytes) -> Hashes:
+    """A study's checkpoints all have the same four columns of text, so each is hashed once."""
+    spans = pairwise(np.frombuffer(offsets, np.int64).tolist())
+    return np.fromiter((xxh3_64_intdigest(content[start:end]) for start, end in spans), np.uint64)
