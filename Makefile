@@ -14,10 +14,12 @@ SCHEMES := $(basename $(notdir $(wildcard data_gen/schemes/*.yaml)))
 option = $(if $(2),$(1) "$(2)")
 STUDY := "$(RECIPE)" $(SET) $(call option,--out,$(OUT))
 MMLU := $(if $(DATA),"eval.data.mmlu=$(DATA)")
+FILES := $(call option,--data,$(DATA))
+BENCH := $(BIN)/python benchmarks
 RUN_OF_RECIPE = $$($(LAB) where "$(RECIPE)" $(SET))
 
 .DEFAULT_GOAL := help
-.PHONY: help setup study data show $(SCHEMES) eval audit calibrate compare dry-run reproduce test test-quick lint bench gpu-check
+.PHONY: help setup study data show $(SCHEMES) eval audit calibrate compare dry-run reproduce reproduce-wide test test-quick lint bench gpu-check
 
 help:
 	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
@@ -72,6 +74,10 @@ reproduce: setup
 	@$(LAB) calibrate smollm2-instruct $(MMLU) --shots 5 --draws 1
 	@$(BIN)/python reproduction/claims.py runs
 
+## reproduce-wide  run the remaining parts of reproduction/wide [DATA=MMLU_DIR] [ARGS="--only PART"]
+reproduce-wide: setup
+	@$(BIN)/python reproduction/run_wide.py $(FILES) $(ARGS)
+
 ## test        run the tests
 test: $(VENV)/.installed-dev
 	$(PYTEST)
@@ -87,12 +93,16 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-## bench       time scoring, training, a study and an audit beside lm-eval and TRL [DATA=MMLU_DIR]
+## bench       time scoring, training, a study and each command, beside lm-eval and TRL [DATA=MMLU_DIR]
+##             [ENDPOINT=URL MODEL=NAME] also times eval against that server's own throughput
 bench: $(VENV)/.installed-bench
-	$(BIN)/python benchmarks/speed.py $(call option,--data,$(DATA)) --precision bf16 --only scoring training
-	$(BIN)/python benchmarks/speed.py $(call option,--data,$(DATA))
-	$(BIN)/python benchmarks/families.py $(call option,--data,$(DATA))
-	$(BIN)/python benchmarks/audit.py $(call option,--data,$(DATA))
+	$(BENCH)/speed.py $(FILES)
+	$(BENCH)/speed.py $(FILES) --model HuggingFaceTB/SmolLM2-1.7B --limit 32 --steps 2 --repeats 1 \
+		--schemes sft-mixed dpo-mixed --only scoring training floor memory
+	$(BENCH)/families.py $(FILES)
+	$(BENCH)/audit.py $(FILES)
+	$(BENCH)/commands.py $(FILES)
+	$(if $(ENDPOINT),$(BENCH)/endpoint.py "$(ENDPOINT)" "$(MODEL)")
 
 ## gpu-check   check a CUDA machine at Llama-7B's shape, with no downloads [TINY=1]
 gpu-check: setup

@@ -34,11 +34,16 @@ def without_demonstrations(calibrator: Calibrator) -> Calibrator:
     return calibrator.model_copy(update={"meant_for": meant_for})
 
 
-def collect(run: Path, out: Path) -> None:
-    """Copy a run. An absolute path to MMLU becomes MMLU_DIR. A relative one stays, as it may be `mmlu`."""
-    data = yaml.safe_load((run / "recipe.yaml").read_text())["eval"]["data"].get("mmlu", "")
+def collect(run: Path, out: Path, model: str = "") -> None:
+    """Copy a run, or with `model`, such as "sft-format/seed-0", only that model's rows and predictions.
+
+    An absolute path to MMLU becomes MMLU_DIR. A relative one stays, as it may be `mmlu`.
+    """
+    recipe = run / "recipe.yaml"
+    data = yaml.safe_load(recipe.read_text())["eval"]["data"].get("mmlu", "") if recipe.is_file() else ""
     private = data if Path(data).is_absolute() else "MMLU_DIR"
-    for path in run.rglob("*"):
+    of_model = [run / "run.json", *run.glob(f"rows/{model}/*"), *run.glob(f"predictions/{model}/**/*")]
+    for path in of_model if model else run.rglob("*"):
         place = path.relative_to(run)
         if "earlier" in place.parts:
             continue

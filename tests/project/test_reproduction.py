@@ -106,7 +106,7 @@ def test_the_stored_results_quote_no_question():
     results = ROOT / "reproduction/results"
     calibrators = [lab.Calibrator.load(path) for path in results.rglob("calibrators/*")]
     assert calibrators and not any(each.meant_for.demonstrations for each in calibrators)
-    for path in results.rglob("*.parquet"):
+    for path in results.parent.rglob("*.parquet"):
         table = lab.Predictions.load(path).table.to_pydict()
         texts = [*table["question"], *table["prompt"], *chain(*table["options"])]
         assert all(re.fullmatch("[0-9a-f]{8}", text) for text in texts)
