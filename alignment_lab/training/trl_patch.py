@@ -23,7 +23,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from alignment_lab.data_gen.examples import TrainingOrder
 from alignment_lab.data_gen.masking import IGNORED
 from alignment_lab.models.budget import TokenBudget
-from alignment_lab.models.fast.forward import distinct_logits
+from alignment_lab.models.fast.forward import distinct_logits, rows_of
 from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree
 from alignment_lab.questions.tokens import Ids
 from alignment_lab.training.kl_penalty import KlPenalty, KlTargets
@@ -101,7 +101,7 @@ class SharedPrefixForward:
             fields = _token_fields(scaled, rows, tokens[group], self._label_smoothing)
             if kl_targets:  # the labelled contexts get a KL as well, which is dropped below
                 fields["kl"] = kl_targets.kl(
-                    logits.log_softmax(dim=-1)[rows], np.maximum(group - labelled, 0)
+                    rows_of(logits.log_softmax(dim=-1), rows), np.maximum(group - labelled, 0)
                 )
             return fields
 

@@ -140,7 +140,7 @@ def broken(*_):
     ("owner", "name", "fault", "said", "path"),
     [
         (llama, "_rotated", lambda heads, *_: heads, "differs from a plain forward pass", "BATCHED"),
-        (llama, "_attend", broken, "renamed in this version", "BATCHED"),
+        (llama, "attend", broken, "renamed in this version", "BATCHED"),
         (forward, "in_fp32", lambda head, hidden: 2 * head(hidden), "differs from a plain", "SINGLE"),
     ],
 )

@@ -44,4 +44,4 @@ def test_parts_from_two_machines_join_into_one_run_and_are_not_run_again(tmp_pat
     (row,) = (
         row for row in lab.compare(out).rows if (row["name"], row["baseline_shots"]) == ("sft-choice", 0)
     )
-    assert row["seeds"] == [0, 1]
+    assert row["seeds"] == 2

@@ -87,7 +87,7 @@ def next_token_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: 
 def all_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> Tensor:
     """Return the (N, V) logits in the order of `contexts`, which must be few enough to fit in memory."""
     logits, rows = distinct_logits(model, contexts, budget)
-    return logits[rows]
+    return rows_of(logits, rows)
 
 
 def distinct_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: int) -> tuple[Tensor, Ints]:
@@ -97,6 +97,11 @@ def distinct_logits(model: PreTrainedModel, contexts: Sequence[Ints], budget: in
     rows = dict(zip(distinct, np.argsort(np.concatenate(indices)), strict=True))
     logits = torch.cat(chunks) if chunks[1:] else chunks[0]
     return logits, np.array([rows[context.tobytes()] for context in contexts])
+
+
+def rows_of(logits: Tensor, rows: Ints) -> Tensor:
+    """Not `logits[rows]`, whose backward pass adds up a repeated row in an order that varies between runs."""
+    return logits.index_select(0, torch.as_tensor(rows, device=logits.device))
 
 
 def masked_logits(
