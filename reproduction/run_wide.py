@@ -12,7 +12,8 @@ from short_mmlu import write_task
 import alignment_lab as lab
 from alignment_lab.config.recipe import PAPER_SCHEMES
 
-HERE, RUNS = Path(__file__).with_name("wide"), Path("runs/wide")
+# Relative to the repository, because the published results record the commands.
+HERE, RUNS = Path("reproduction/wide"), Path("runs/wide")
 RESULTS = HERE / "results"
 FURTHER_SCHEMES = ["sft-format-anchored", "dpo-format-anchored"] + [
     f"{objective}-{part}" for objective in ("kto", "grpo") for part in ("format", "choice", "mixed")

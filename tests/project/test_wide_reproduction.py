@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import run_wide
 import short_mmlu
 from collect import collect
 from made_up import MadeUp
-from parts import REAL_DATA, needs_real_data
+from parts import REAL_DATA, ROOT, needs_real_data
 
 import alignment_lab as lab
 from alignment_lab.questions.overlap import without
@@ -25,6 +26,12 @@ def test_the_short_questions_are_as_the_design_says(tmp_path):
     assert (len(task.questions), len(task.demonstrations), len(labelled)) == (1000, 5 * 52, 200)
     assert len(without(labelled, [*task.questions, *task.demonstrations])) == 200
     assert len(without(task.demonstrations, task.questions)) == 5 * 52
+
+
+def test_the_stored_parts_pair_on_all_the_questions_and_name_no_folder_of_their_machine():
+    results = ROOT / "reproduction/wide/results"
+    assert {row["n"] for row in lab.compare(results / "schemes").rows if row["task"] == "mmlu"} == {1000}
+    assert not any(re.search(r'[ "]/\w', path.read_text()) for path in results.rglob("run.json"))
 
 
 def test_parts_from_two_machines_join_into_one_run_and_are_not_run_again(tmp_path, monkeypatch):
