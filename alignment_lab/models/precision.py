@@ -122,7 +122,7 @@ def set_4bit_compute_dtype(model: torch.nn.Module, dtype: torch.dtype) -> None:
 
 
 def _native(device: str) -> str:
-    """Choose a device's own precision. A CPU gets fp32: most lack bf16 units and are many times slower."""
+    """Choose a device's own precision. A CPU gets fp32: most lack bf16 units, so bf16 would be no faster."""
     if device == "cpu":
         return "fp32"
     if device == "mps":

@@ -1,4 +1,5 @@
 import copy
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -261,6 +262,30 @@ def test_frozen_layers_give_the_same_scores_and_gradients_through_onednn(family,
     torch.testing.assert_close(
         *([each, *torch.autograd.grad(each, trained)] for each in (shared, plain)), atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_bf16_without_its_kernels_multiplies_in_fp32_and_is_as_exact_as_torchs_own(family, monkeypatch):
+    monkeypatch.setattr(linear, "_BF16_KERNELS", False)
+    model, contexts = tiny_of(family, dtype=torch.bfloat16), branching_contexts()
+    torch.manual_seed(0)
+    get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+    def with_gradients(network, logits):
+        trained = [each for each in network.parameters() if each.requires_grad]
+        gradients = torch.autograd.grad(logits.log_softmax(-1)[:, 5].sum(), trained)
+        return logits.detach(), torch.cat([each.flatten() for each in gradients])
+
+    def plain(network):
+        rows = [network(torch.tensor(context[None])).logits[0, -1].float() for context in contexts]
+        return with_gradients(network, torch.stack(rows))
+
+    with torch.profiler.profile(record_shapes=True) as profile:
+        shared = with_gradients(model, ours(model, contexts, row_tokens=9))
+    products = [each for each in profile.events() if re.search("mm_?$|flash_attention", each.name)]
+    assert products and not any("c10::BFloat16" in each.input_dtypes for each in products)
+    for got, stock, exact in zip(shared, plain(model), plain(copy.deepcopy(model).float()), strict=True):
+        assert (got - exact).norm() < 1.5 * (stock - exact).norm()
 
 
 def test_a_model_whose_head_is_offloaded_by_a_device_map_equals_its_plain_forward(tmp_path):
