@@ -25,7 +25,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from scipy.special import log_softmax
-from stock_trl import Sft
+from stock_trl import CHECKPOINTING, Sft
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import SFTConfig
 
@@ -74,12 +74,12 @@ def train(options: argparse.Namespace, guarded: bool) -> Measured:
             lr_scheduler_type="constant",
             max_length=None,
             bf16=True,
-            gradient_checkpointing=options.checkpointing,
             use_cpu=not on_gpu,
             logging_steps=1,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **{CHECKPOINTING: options.checkpointing},
         )
         trainer = Sft(
             AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16),

@@ -16,12 +16,13 @@ from transformers import PrinterCallback, set_seed
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
 
 from alignment_lab.training.plan import Job
+from alignment_lab.training.trainers import CHECKPOINTING
 
 # TRL at its fastest on a CPU: fp32, no activation checkpointing, no padding beyond the longest row.
 STOCK = {
     "use_cpu": True,
     "bf16": False,
-    "gradient_checkpointing": False,
+    CHECKPOINTING: False,
     "pad_to_multiple_of": None,
     "report_to": "none",
     "disable_tqdm": True,

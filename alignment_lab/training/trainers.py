@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import torch
 from datasets import Dataset
-from transformers import PreTrainedModel, PrinterCallback, set_seed
+from transformers import PreTrainedModel, PrinterCallback, TrainingArguments, set_seed
 
 from alignment_lab import distributed
 from alignment_lab.errors import LabError
@@ -25,6 +25,13 @@ from alignment_lab.training.reference import Reference
 from alignment_lab.training.trl_patch import SharedPrefixForward, TrainerPatch, patched
 
 __all__ = ["JobTrainer", "Progress", "StepLog"]
+
+# transformers renamed this argument within the range of versions that we support, and warns of the old name.
+CHECKPOINTING = (
+    "activation_checkpointing"
+    if hasattr(TrainingArguments, "activation_checkpointing")
+    else "gradient_checkpointing"
+)
 
 
 class JobTrainer:
@@ -160,7 +167,7 @@ def _options(job: Job, trl: TrlTrainer, module: PreTrainedModel, steps_done: int
         # No autocast, so that training computes as scoring does. Only fp16 needs it, for its loss scaling.
         "bf16": False,
         "fp16": module.dtype == torch.float16 and module.device.type == "cuda",
-        "gradient_checkpointing": False,
+        CHECKPOINTING: False,
         "router_aux_loss_coef": 0.0,
         "logging_steps": 1,
         "logging_nan_inf_filter": False,  # or a NaN would be logged as the mean of earlier losses

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 import alignment_lab as lab
+from alignment_lab.training.trainers import CHECKPOINTING
 
 ALL_LINEAR = {"task_type": "CAUSAL_LM", "r": 4, "target_modules": "all-linear"}
 
@@ -38,7 +39,7 @@ def stock_trainer(kind, model, tokenizer, out, lora, steps=4, **settings):
         "learning_rate": 0.01,
         "use_cpu": True,
         "bf16": False,
-        "gradient_checkpointing": False,
+        CHECKPOINTING: False,
         "report_to": "none",
         "disable_tqdm": True,
     } | settings

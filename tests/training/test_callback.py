@@ -3,7 +3,7 @@ import torch
 from datasets import Dataset
 from parts import tiny_network
 from peft import LoraConfig
-from stock_trl import STOCK, Dpo, Sft
+from stock_trl import CHECKPOINTING, STOCK, Dpo, Sft
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import DPOConfig, SFTConfig
 
@@ -23,7 +23,7 @@ def plain_trainer(tokenizer, folder):
 
 
 def sft_trainer(tokenizer, folder):
-    arguments = SFTConfig(folder, **STOCK | COMMON | {"gradient_checkpointing": True})
+    arguments = SFTConfig(folder, **STOCK | COMMON | {CHECKPOINTING: True})
     lora = LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.3)
     rows = Dataset.from_dict({"input_ids": TOKENS})
     return Sft(tiny_network(), arguments, train_dataset=rows, processing_class=tokenizer, peft_config=lora)

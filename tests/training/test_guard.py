@@ -12,7 +12,7 @@ from parts import plain_logprobs, tiny_network
 from peft import LoraConfig, get_peft_model
 from stand_ins import byte_level_tokenizer
 from steps import assert_same_gradients, recorded_gradients, run_in_two_processes
-from stock_trl import STOCK, Sft
+from stock_trl import CHECKPOINTING, STOCK, Sft
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 from trl import DPOConfig, DPOTrainer, SFTConfig
 
@@ -139,8 +139,8 @@ def test_two_processes_give_that_gradient_too(tokenizer, tmp_path):
     ("settings", "tolerance"),
     [
         ({"max_grad_norm": 0.3}, 2e-4),
-        ({"gradient_checkpointing": True}, 2e-4),
-        ({"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}, 2e-4),
+        ({CHECKPOINTING: True}, 2e-4),
+        ({CHECKPOINTING: True, f"{CHECKPOINTING}_kwargs": {"use_reentrant": True}}, 2e-4),
         ({"bf16": True}, 0.1),
     ],
     ids=["clipping", "checkpointing", "reentrant", "bf16"],
