@@ -7,7 +7,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 for name in [name for name in os.environ if name.startswith("WANDB_")]:
     del os.environ[name]
-os.environ |= {"WANDB_ERROR_REPORTING": "false", "TIKTOKEN_CACHE_DIR": ""}
+os.environ |= {"WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1", "TIKTOKEN_CACHE_DIR": ""}
 
 
 @pytest.fixture(scope="session")
