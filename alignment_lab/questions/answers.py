@@ -16,7 +16,7 @@ from alignment_lab.questions.question import LETTERS
 _LETTER = re.compile(
     r"(?:(?:option|choice|answer)[ _:]*)?[(\[]? ?([a-z])(?: ?[)\].:]\.?(?: ?(.+))?| [-\u2013] (.+))?"
 )
-_INTEGER = re.compile(r"\(?([0-9]{1,9})(?:[.,]0*|\))?")
+_INTEGER = re.compile(r"\(?([0-9]{1,9})(?![.,]000$)(?:[.,]0*|\))?")  # 1,000 and 1.000 may be a thousand.
 _STATE_BASE = "--answer-base 0 or --answer-base 1 (answer_base in a task's YAML)"
 
 Readings = dict[str, set[int]]

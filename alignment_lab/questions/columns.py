@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from alignment_lab.errors import LabError, suggestion
-from alignment_lab.questions.cells import Row, excerpt
+from alignment_lab.questions.cells import Row, excerpt, fold
 from alignment_lab.questions.question import LETTERS
 
 _OPTION_WORDS = ("option", "choice", "answer")
@@ -55,6 +55,8 @@ class Columns:
     answer: str | None
     """The column that says which option is right. It is never the same as `right`."""
     passage: str | None
+    text: str | None
+    """A column 'text', which is the passage unless it holds the whole prompt."""
     subject: str | None
     id: str | None
     unnamed: str | None
@@ -105,7 +107,9 @@ class ColumnFinder:
         self._mapping = checked_mapping(mapping)
         self._labelled = labelled
         self._taken = {plain(part) for name in mapping.values() for part in (name, *name.split(","))}
-        self._found: dict[tuple[str, ...], Columns] = {}
+        self._found: dict[tuple[tuple[str, ...], bool], Columns] = {}
+        self._text_places: dict[bool, str] = {}
+        """The first row in which 'text' is a passage, and the first in which it is not."""
 
     def is_header(self, names: Sequence[str]) -> bool:
         """Whether a row names the question's column, and also that of an option or the answer."""
@@ -122,13 +126,32 @@ class ColumnFinder:
         )
 
     def find(self, row: Row) -> Columns:
-        names = tuple(row.cells)
-        if names not in self._found:
-            self._found[names] = self._find(names, row)
-        return self._found[names]
+        without_text = self._columns(row, with_text=False)
+        return (
+            self._columns(row, with_text=True) if self._text_is_passage(row, without_text) else without_text
+        )
 
-    def _find(self, names: tuple[str, ...], row: Row) -> Columns:
-        place = row.place
+    def _columns(self, row: Row, with_text: bool) -> Columns:
+        key = tuple(row.cells), with_text
+        if key not in self._found:
+            self._found[key] = self._find(*key, row.place)
+        return self._found[key]
+
+    def _text_is_passage(self, row: Row, found: Columns) -> bool:
+        """Fine-tuning sets keep the whole prompt, answer included, in a column 'text'. That is no passage."""
+        if found.text is None or not (text := fold(str(row.cells[found.text] or ""))):
+            return False
+        is_passage = fold(str(row.cells[found.question])) not in text
+        self._text_places.setdefault(is_passage, row.place)
+        if len(self._text_places) > 1:
+            raise LabError(
+                f"{self._text_places[False]}: '{found.text}' holds the question, as a whole prompt would, "
+                f"but in {self._text_places[True]} it does not. If it is a passage, give --column "
+                f"passage={found.text}. To leave it out, give --column passage=."
+            )
+        return is_passage
+
+    def _find(self, names: tuple[str, ...], with_text: bool, place: str) -> Columns:
         question = self._column("question", names, place)
         if question is None:
             raise no_column_error("question", names, place)
@@ -143,12 +166,16 @@ class ColumnFinder:
         if not options and answer is None:
             raise no_options_error(names, place)
         after = names[names.index(options[-1]) + 1 :] if options else ()
+        may_be_passage = "passage" not in self._mapping and "text" in self._spellings("passage")
+        text = next((name for name in names if may_be_passage and plain(name) == "text"), None)
+        passage = self._column("passage", [name for name in names if with_text or name != text], place)
         return Columns(
             question=question,
             options=options,
             right=right,
             answer=None if answer == right else answer,
-            passage=self._passage(question, row),
+            passage=passage,
+            text=None if plain(passage or "") in _USUAL_NAMES["passage"] else text,
             subject=self._column("subject", names, place),
             id=self._column("id", names, place),
             unnamed=after[0] if after and not after[0].strip() else None,
@@ -171,13 +198,6 @@ class ColumnFinder:
                 f"Choose with --column {role}=NAME."
             )
         return found[0] if found else None
-
-    def _passage(self, question: str, row: Row) -> str | None:
-        # Fine-tuning sets keep the whole prompt, answer included, in a column 'text'. That is no passage.
-        asked = str(row.cells[question]).strip()
-        prompts = [name for name, cell in row.cells.items() if plain(name) == "text" and asked in str(cell)]
-        names = [name for name in row.cells if "passage" in self._mapping or name not in prompts]
-        return self._column("passage", names, row.place)
 
     def _options(self, names: Sequence[str], place: str) -> tuple[str, ...]:
         if "choices" in self._mapping:

@@ -85,7 +85,10 @@ def _row_options(row: Row, found: Columns, separator: str) -> Options:
         return _right_and_wrong(row, found, found.right, separator)
     if len(found.options) == 1:
         return _from_cell(row, found.options[0], separator)
-    labels = tuple(name if len(name) > 1 and not name.isdigit() else "" for name in found.options)
+    # With the columns B, C and D, the answer B names the first option, and not the second.
+    own = LETTERS[: len(found.options)]
+    moved = any(name.upper() in set(own) - {letter} for name, letter in zip(found.options, own, strict=False))
+    labels = tuple(name if (len(name) > 1 or moved) and not name.isdigit() else "" for name in found.options)
     return Options(row.place, _checked([row.cells[name] for name in found.options], row.place), labels)
 
 

@@ -369,3 +369,39 @@ def test_input_past_a_limit_is_refused(read, monkeypatch, limit, value):
     monkeypatch.setattr(contents, limit, value)
     with pytest.raises(LabError, match="more than the limit"):
         read(gzip.compress(keyed(*[("x y", "A")] * 50).encode()), "exam.csv.gz")
+
+
+@pytest.mark.parametrize("thousand", ["1,000", "1.000"])
+def test_a_thousand_with_a_separator_is_never_the_number_one(thousand, read):
+    def answered(*options):
+        return delimited([TABLE[0], ["Colour?", *"wxyz", "y"], ["Grams in a kilo?", *options, thousand]])
+
+    with pytest.raises(LabError, match=r"row 3: the answer .* names none of its 4 options"):
+        read(answered("1", "10", "100", "1000"))
+    assert read(answered("1", "10", "100", thousand))[1].answer == 3
+
+
+@pytest.mark.parametrize(("choices", "right"), [("B,C,D", "b"), ("B,A", "b"), ("A,B,C", "b"), ("D,B", "b")])
+def test_an_answer_that_names_a_lettered_column_follows_that_column(choices, right, read):
+    (question,) = read("question,A,B,C,D,answer\nWhich?,a,b,c,d,B\n", columns={"choices": choices})
+    assert question.options[question.answer] == right
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_whether_text_is_the_whole_prompt_does_not_depend_on_the_first_row(order, read):
+    def rows(*texts):
+        questions = ["One,\r\nor two?", "Why?", "How?"]
+        records = [
+            {"question": q, "text": text, "choices": ["x", "y"], "answer": "A"}
+            for q, text in zip(questions, texts, strict=True)
+        ]
+        return lines(records[::order])
+
+    prompts = read(rows("One,\nor two? A", "Why? A", None), "exam.jsonl")
+    assert [each.text for each in prompts[::order][1:]] == ["Why?", "How?"]
+    passages = read(rows("", "A tale.", "More."), "exam.jsonl")
+    assert [each.text for each in passages[::order][1:]] == ["A tale.\nWhy?", "More.\nHow?"]
+    unclear = rows("A tale.", "She asked: why?", "More.")
+    with pytest.raises(LabError, match=r"line 2: 'text' holds the question.*--column passage=text"):
+        read(unclear, "exam.jsonl")
+    assert read(unclear, "exam.jsonl", columns={"passage": "text"})[1].text == "She asked: why?\nWhy?"
