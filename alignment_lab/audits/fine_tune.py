@@ -63,7 +63,7 @@ def _single(folder: Path) -> FineTune:
     state, record = TrainerState.read(folder), TrainingRecord.of_adapter(folder)
     named = _TRAINERS_FOLDER.fullmatch(folder.resolve().name)
     step = state.global_step if state else record.steps[-1] if record else int(named[1]) if named else None
-    checkpoint = Checkpoint.at(folder, step or None, state)  # Step 0 stands for the starting model.
+    checkpoint = Checkpoint.at(folder, step or None)  # Step 0 stands for the starting model.
     return FineTune(folder.resolve().name, [checkpoint], checkpoint, state)
 
 
@@ -82,7 +82,7 @@ def _of_trainer(folder: Path, saved: Sequence[tuple[int, Path]]) -> FineTune:
         if not ((state := TrainerState.read(each)) and folders.is_whole(each)):
             notes.append(f"{each.name} is passed over: its weights or its {TRAINER_STATE} are not all there.")
         elif step:
-            states[Checkpoint.at(each, step, state)] = state
+            states[Checkpoint.at(each, step)] = state
     if not states and folders.is_whole(folder):
         return replace(_single(folder), notes=notes)
     if not states:
@@ -129,7 +129,7 @@ def _with_top_model(found: FineTune, folder: Path, state: TrainerState) -> FineT
     else:
         step = max(state.max_steps, state.global_step)
         found = noting(f"{top} records no step. It is taken for step {step}, where training was to end.")
-    final = Checkpoint.at(folder, step, state)
+    final = Checkpoint.at(folder, step)
     earlier = [each for each in found.checkpoints if each.step != step]
     return replace(found, checkpoints=[*earlier, final], final=final, state=state)
 

@@ -3,7 +3,7 @@
 import filecmp
 import json
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import isfinite
 from pathlib import Path
 from typing import Self
@@ -59,12 +59,11 @@ class Checkpoint:
     folder: Path
     step: int | None = None
     """None if nothing records it."""
-    state: TrainerState | None = field(default=None, compare=False, repr=False)
     is_adapter: bool = False
 
     @classmethod
-    def at(cls, folder: Path, step: int | None, state: TrainerState | None = None) -> Self:
-        return cls(folder, step, state, is_adapter(folder))
+    def at(cls, folder: Path, step: int | None) -> Self:
+        return cls(folder, step, is_adapter(folder))
 
     @property
     def label(self) -> str:

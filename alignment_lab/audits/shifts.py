@@ -60,9 +60,7 @@ class Shift:
     def fit(self) -> Temperature:
         """The temperature that minimises KL(start, tuned at T) over the letters."""
         before, after = self.pair.before.letter_logprobs, self.pair.after.letter_logprobs
-        if np.array_equal(before, after):
-            return Temperature(temperature=1.0)
-        fitted = fit("base-kl", after, base_logits=before)
+        fitted = fit("undo", after, base_logits=before)
         assert isinstance(fitted, Temperature)
         return fitted
 

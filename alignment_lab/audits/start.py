@@ -31,11 +31,18 @@ def find_start(fine_tune: FineTune, base: str | Path | None, revision: str | Non
     """Take the start from `base`, which may itself be an adapter, or else from the fine-tune's adapter."""
     adapters = [each.folder for each in (*fine_tune.checkpoints, fine_tune.final) if each.is_adapter]
     reference = _reference(adapters[-1]) if adapters else None
+    named = adapter_setting(adapters[-1], _BASE_KEY) if adapters else None
     if base is not None and is_adapter(folder := Path(base).expanduser()):
-        return _base_of(folder, revision, with_adapter=folder)
+        start = _base_of(folder, revision, with_adapter=folder)
+        if named and not _is_same(named, start.model):
+            raise LabError(
+                f"{fine_tune.name} is an adapter on {named}, but {base} is one on {start.model}, and the two "
+                f"must share their base. Leave out --base to compare with {named}. If those are the same "
+                f"weights, correct {_BASE_KEY} in {adapters[-1] / ADAPTER_CONFIG}."
+            )
+        return start
     if base is not None:
-        named = adapter_setting(adapters[-1], _BASE_KEY) if adapters else None
-        if named and Path(named).expanduser().resolve() == Path(base).expanduser().resolve():
+        if named and _is_same(named, base):
             named, revision = None, revision or adapter_setting(adapters[-1], "revision")
         notes = []
         if named:
@@ -61,6 +68,10 @@ def find_start(fine_tune: FineTune, base: str | Path | None, revision: str | Non
         "To compare with the model under it, name that with --base."
     )
     return _base_of(adapters[-1], revision, reference, [note])
+
+
+def _is_same(one: str, other: str | Path) -> bool:
+    return Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
 
 
 def _base_of(

@@ -21,7 +21,7 @@ from alignment_lab.eval.paired import Pair, paired_changes
 from alignment_lab.eval.predictions import Predictions, PredictionsFile
 from alignment_lab.eval.results import Result, record
 from alignment_lab.runs import layout
-from alignment_lab.runs.model_ref import BASE, short_name, slug
+from alignment_lab.runs.model_ref import BASE, distinct_slug, short_name, slug
 from alignment_lab.runs.run import Run
 from alignment_lab.storage import stored_json, write_json
 
@@ -132,7 +132,9 @@ class _Assessor:
 
     def _file_name(self, method: Method) -> str:
         scale = f"-scale{self.fitter.case.meant_for.adapter_scale}" * self.stored.has_several_scales
-        name = f"{slug(self._scored.task)}-{self._scored.prompt}{scale}-{method.name}"
+        task, tasks = self._scored.task, {case.meant_for.task for case in self.stored.cases}
+        is_alike = any(other != task and slug(other) == slug(task) for other in tasks)
+        name = f"{distinct_slug(task) if is_alike else slug(task)}-{self._scored.prompt}{scale}-{method.name}"
         return f"{layout.CALIBRATORS}/{name}.json"
 
     def _with_decisions(self, calibrator: Calibrator) -> Calibrator:

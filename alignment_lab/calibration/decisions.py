@@ -68,7 +68,7 @@ def fit_answer_sets(probs: Floats, answers: Indices, coverage: float) -> AnswerS
 
 
 def fit_threshold(
-    guide: tuple[Floats, Floats], held_out: tuple[Floats, Floats], max_error: float, level: float = LEVEL
+    guide: tuple[Floats, Floats], held_out: tuple[Floats, Floats], max_error: float
 ) -> Threshold:
     """Find the lowest threshold that passes a fixed sequence of exact tests (Angelopoulos et al., 2021).
 
@@ -80,14 +80,14 @@ def fit_threshold(
     candidates = np.unique([0.0, *quantiles])
     start = _p_values(*_counts(*guide, candidates), max_error).argmin()
     sequence = candidates[start::-1]
-    passed = np.logical_and.accumulate(_p_values(*_counts(*held_out, sequence), max_error) <= 1 - level)
+    passed = np.logical_and.accumulate(_p_values(*_counts(*held_out, sequence), max_error) <= 1 - LEVEL)
     count = len(held_out[0])
     if passed[0]:
-        return Threshold(max_error=max_error, level=level, confidence=sequence[passed][-1], questions=count)
-    growth = _growth_needed(*_counts(*held_out, candidates[start:]), max_error, level)
-    fewest = ceil(log(1 - level) / log(1 - max_error))  # If every question were answered, and rightly.
+        return Threshold(max_error=max_error, confidence=sequence[passed][-1], questions=count)
+    growth = _growth_needed(*_counts(*held_out, candidates[start:]), max_error)
+    fewest = ceil(log(1 - LEVEL) / log(1 - max_error))  # If every question were answered, and rightly.
     needed = round(count * growth) if growth else fewest if count < fewest else None
-    return Threshold(max_error=max_error, level=level, confidence=None, questions=count, needed=needed)
+    return Threshold(max_error=max_error, confidence=None, questions=count, needed=needed)
 
 
 def _counts(confidence: Floats, correct: Floats, thresholds: Floats) -> tuple[Indices, Indices]:
@@ -106,11 +106,11 @@ def _p_values(answered: Indices, wrong: Indices, max_error: float) -> Floats:
     return bdtr(wrong, answered, max_error)
 
 
-def _growth_needed(answered: Indices, wrong: Indices, max_error: float, level: float) -> float | None:
+def _growth_needed(answered: Indices, wrong: Indices, max_error: float) -> float | None:
     """Estimate how many times as many questions would pass a test that these fail, at the same rates."""
-    failing = _p_values(answered, wrong, max_error) > 1 - level
+    failing = _p_values(answered, wrong, max_error) > 1 - LEVEL
     growth = np.geomspace(1, 1e5, 1200)
     more_answered = np.floor(np.outer(growth, answered[failing])).astype(int)
     more_wrong = np.floor(np.outer(growth, wrong[failing])).astype(int)
-    passes = (_p_values(more_answered, more_wrong, max_error) <= 1 - level).any(axis=1)
+    passes = (_p_values(more_answered, more_wrong, max_error) <= 1 - LEVEL).any(axis=1)
     return float(growth[passes][0]) if passes.any() else None

@@ -10,6 +10,7 @@ from alignment_lab.calibration.calibrator import WHOLE_TASK, apply_fits
 from alignment_lab.calibration.fitting import Fitter
 from alignment_lab.calibration.methods import METHODS, Fit, Method, option_logprobs
 from alignment_lab.eval.calibrated import NONE, Calibration, CrossValidation
+from alignment_lab.eval.margins import margins_over_repeats
 from alignment_lab.eval.metrics import Floats, Indices, log_losses
 from alignment_lab.eval.pooling import grouped
 from alignment_lab.eval.predictions import Predictions
@@ -80,7 +81,8 @@ def recommend(calibrations: Sequence[Calibration]) -> Recommendation:
     opening = f"None is shown to help. On the {questions},"
     if validation.margin is None or validation.gain - validation.margin <= _ROUNDING:
         remedy = "" if best.labelled else " More questions, given with --labelled, would tell more."
-        return Recommendation(None, f"{opening} no gain in cross-validated NLL is beyond noise.{remedy}")
+        reason = f"{best.method} has the least cross-validated NLL, but its gain is within noise"
+        return Recommendation(None, f"{opening} {reason}.{remedy}")
     if best.doubt:
         return Recommendation(None, f"{opening} {best.method} has the least NLL, but {best.doubt}.")
     return Recommendation(
@@ -118,7 +120,4 @@ def _folds(questions: Indices, labelled: Predictions, seed: int) -> Indices:
 
 def _margin(gains: Floats) -> float | None:
     """Return the half-width of the mean gain's 95% t-interval over questions."""
-    from scipy.special import stdtrit  # Slow to import.
-
-    count = len(gains)
-    return float(stdtrit(count - 1, 0.975) * gains.std(ddof=1) / np.sqrt(count)) if count > 1 else None
+    return margins_over_repeats(gains.tolist(), unbounded=False).below if len(gains) > 1 else None

@@ -12,18 +12,9 @@ from alignment_lab.audits.fine_tune import FineTune, find_fine_tune
 from alignment_lab.audits.folders import holds_tokenizer
 from alignment_lab.audits.record import AuditRecord
 from alignment_lab.audits.start import Start, find_start
-from alignment_lab.config.keywords import (
-    Demonstrations,
-    Device,
-    OneOrMore,
-    PathLike,
-    Precision,
-    command_line,
-    config_of,
-    model_config,
-)
+from alignment_lab.config.keywords import OneOrMore, PathLike, command_line, config_of, model_config
 from alignment_lab.config.prompt import Format, Style
-from alignment_lab.config.recipe import WandbConfig
+from alignment_lab.config.recipe import Demonstrations, Device, Precision, WandbConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.samples import samples_destination, write_samples
 from alignment_lab.eval.task_loader import TaskLoader

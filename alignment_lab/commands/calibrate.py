@@ -12,15 +12,9 @@ from alignment_lab.calibration.fitting import StoredCase
 from alignment_lab.calibration.labelled import read_labelled
 from alignment_lab.calibration.methods import METHODS
 from alignment_lab.calibration.scoring import scored_cases
-from alignment_lab.config.keywords import (
-    Demonstrations,
-    Device,
-    OneOrMore,
-    PathLike,
-    Precision,
-    command_line,
-)
+from alignment_lab.config.keywords import OneOrMore, PathLike, command_line
 from alignment_lab.config.prompt import Format, Style
+from alignment_lab.config.recipe import Demonstrations, Device, Precision
 from alignment_lab.config.training import DataConfig
 from alignment_lab.errors import LabError
 from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
@@ -153,7 +147,12 @@ def _sources(keywords: Mapping[str, Any]) -> tuple[list[ModelSource], ModelSourc
         if keywords["adapter"]:
             raise LabError(f"{model} is an adapter, and so is {keywords['adapter']}. Give only one.")
         revision = keywords["revision"] or keywords["base_revision"]
-        model, keywords = base, {**keywords, "adapter": model, "revision": revision}
+        of_adapter = {
+            "adapter": model,
+            "revision": revision,
+            "base_revision": keywords["base_revision"] or revision,
+        }
+        model, keywords = base, {**keywords, **of_adapter}
     aligned = scaled_sources(model, keywords, "calibrate")
     if base is None and not aligned[0].adapter:
         if keywords["base_revision"]:

@@ -10,8 +10,9 @@ from pydantic import JsonValue
 
 from alignment_lab import distributed
 from alignment_lab.calibration.stored import read_results
-from alignment_lab.config.keywords import Demonstrations, Device, OneOrMore, PathLike, Precision, command_line
+from alignment_lab.config.keywords import OneOrMore, PathLike, command_line
 from alignment_lab.config.prompt import Format, Style
+from alignment_lab.config.recipe import Demonstrations, Device, Precision
 from alignment_lab.config.wording import Wording
 from alignment_lab.eval.adapter_scales import open_scaled, scaled_sources
 from alignment_lab.eval.evaluator import Evaluation, model_fingerprint, score

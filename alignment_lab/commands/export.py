@@ -10,12 +10,13 @@ from alignment_lab.calibration.answering import Answerer
 from alignment_lab.calibration.calibrator import WHOLE_TASK, Calibrator
 from alignment_lab.calibration.methods import temperature_of
 from alignment_lab.commands.predict import as_when_fitted
-from alignment_lab.config.keywords import Device, PathLike
+from alignment_lab.config.keywords import PathLike
 from alignment_lab.config.prompt import PromptConfig
+from alignment_lab.config.recipe import Device
 from alignment_lab.errors import LabError
 from alignment_lab.eval.evaluator import model_fingerprint
 from alignment_lab.eval.metrics import Floats
-from alignment_lab.eval.model_source import ModelSource, OpenModel
+from alignment_lab.eval.model_source import OpenModel
 from alignment_lab.exporting.client_prompt import ClientPrompt
 from alignment_lab.exporting.record import CARD, require_replaceable
 from alignment_lab.models import probe
@@ -64,9 +65,7 @@ def export(
         raise LabError("export changes the weights, so it loads its own copy. Give a hub name or a folder.")
     if distributed.count() > 1:
         raise LabError("export runs in one process. Start it without torchrun or accelerate launch.")
-    if adapter and adapter_scale is None:
-        keywords["adapter_scale"] = meant_for.adapter_scale
-    source = as_when_fitted(ModelSource.of(model, keywords, "export"), meant_for, "fp32")
+    source = as_when_fitted(keywords, "export", meant_for, "fp32")
     folder = _destination(out, model)
 
     from alignment_lab.exporting.exporter import Exporter  # This imports torch.
@@ -148,7 +147,7 @@ def _predicted(
     meant_for, letters = calibrator.meant_for, len(prompt.letter_ids)
     numbers = Question("numbers", "Which is nine?", tuple(map(str, range(letters))), 0)
     questions = [
-        replace(each, options=each.options[:letters], subject=prompt.subject)
+        replace(each, options=each.options[:letters], subject=WHOLE_TASK)
         for each in (*probe.QUESTIONS, numbers)
     ]
     config = PromptConfig(meant_for.shots, meant_for.format, meant_for.style)

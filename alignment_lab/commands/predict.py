@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, JsonValue
 
 from alignment_lab import distributed
 from alignment_lab.calibration.answering import Answerer
 from alignment_lab.calibration.calibrator import Calibrator, MeantFor
-from alignment_lab.config.keywords import Device, PathLike, Precision, config_of
+from alignment_lab.config.keywords import PathLike, config_of
 from alignment_lab.config.prompt import Format, PromptConfig, Style
+from alignment_lab.config.recipe import Device, Precision
 from alignment_lab.config.schema import Config
 from alignment_lab.errors import LabError
 from alignment_lab.eval.evaluator import model_fingerprint
@@ -73,11 +74,7 @@ def predict(
     meant_for = fitted.meant_for
     given = {name: value for name, value in keywords.items() if value is not None}
     prompt = PromptConfig(**config_of(_Prompt, meant_for.model_dump() | given, "predict").model_dump())
-    if adapter and adapter_scale is None:
-        keywords["adapter_scale"] = meant_for.adapter_scale
-    if keywords["adapter_scale"] in (0, "0") and meant_for.adapter is None:  # That is the base model itself.
-        keywords |= {"adapter": None, "adapter_scale": None}
-    source = as_when_fitted(ModelSource.of(model, keywords, "predict"), meant_for, precision)
+    source = as_when_fitted(keywords, "predict", meant_for, precision)
     if distributed.count() > 1:
         raise LabError("predict runs in one process. Start it without torchrun or accelerate launch.")
     destination = answers_destination(out) if out else None
@@ -107,8 +104,15 @@ def _answer_into(destination: Path, answerer: Answerer, opened: AnyModel) -> Ans
     return answers
 
 
-def as_when_fitted(source: ModelSource, meant_for: MeantFor, precision: Precision | None) -> ModelSource:
-    """Load in the calibrator's precision and, for its own hub model, at its commit, unless told otherwise."""
+def as_when_fitted(
+    keywords: dict[str, Any], command: str, meant_for: MeantFor, precision: Precision | None
+) -> ModelSource:
+    """Take the calibrator's adapter scale, precision and hub commit, unless the command was given others."""
+    if keywords["adapter"] and keywords["adapter_scale"] is None:
+        keywords = keywords | {"adapter_scale": meant_for.adapter_scale}
+    if keywords["adapter_scale"] in (0, "0") and meant_for.adapter is None:  # That is the base model itself.
+        keywords = keywords | {"adapter": None, "adapter_scale": None}
+    source = ModelSource.of(keywords["model"], keywords, command)
     config = source.config
     from_hub = config.name == meant_for.model and len(meant_for.weights) == _COMMIT_LENGTH
     changes = {

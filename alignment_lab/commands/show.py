@@ -42,9 +42,8 @@ def show_examples(
     if not schemes:
         raise LabError(f"{recipe} trains no scheme, so it has no examples. Choose another recipe.")
     examples = [example for group in TrainingSource(config).groups(config.seeds[0]) for example in group]
-    loaded = (
-        load_tokenizer(tokenizer) if tokenizer else load_tokenizer(config.model.name, config.model.revision)
-    )
+    name, revision = (tokenizer, None) if tokenizer else (config.model.name, config.model.revision)
+    loaded = load_tokenizer(name, revision, config.model.trust_remote_code and not tokenizer)
     encoder = ExampleEncoder(examples[:count], loaded, config.style, config.wording)
     rows = {name: scheme.token_rows(name, encoder) for name, scheme in schemes.items()}
     return [

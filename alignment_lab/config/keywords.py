@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from inspect import signature
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from alignment_lab.config.recipe import EvalConfig, ModelConfig, task_name
 from alignment_lab.config.schema import Config, validate
@@ -15,9 +15,6 @@ T = TypeVar("T")
 
 OneOrMore: TypeAlias = T | Sequence[T]
 PathLike = str | Path
-Device = Literal["auto", "cuda", "split", "mps", "cpu"]
-Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "nf4"]
-Demonstrations = Literal["own", "word_picking"]
 
 _EVAL_KEYWORDS = {"tasks": "task", "base_shots": "shots", "formats": "format", "styles": "style"}
 _FLAGS = {"columns": "column", "methods": "method", "subjects": "subject"}

@@ -21,6 +21,10 @@ from alignment_lab.config.training import AdapterConfig, DataConfig, TrainConfig
 from alignment_lab.config.wording import Wording
 from alignment_lab.errors import suggestion
 
+Device = Literal["auto", "cuda", "split", "mps", "cpu"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8", "nf4"]
+Demonstrations = Literal["own", "word_picking"]
+
 PAPER_SCHEMES = ["sft-format", "sft-choice", "sft-mixed", "dpo-format", "dpo-choice", "dpo-mixed"]
 
 _OVERRIDABLE = ("max_steps", "stop_loss", "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm")
@@ -66,8 +70,8 @@ def task_name(task: str | Path) -> str:
 class ModelConfig(Config):
     name: Name = ""
     revision: str | None = None
-    device: Literal["auto", "cuda", "split", "mps", "cpu"] = "auto"
-    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "nf4"] = "auto"
+    device: Device = "auto"
+    precision: Precision = "auto"
     max_length: PositiveInt | None = None
     token_budget: Annotated[int, Field(ge=1, le=2**17)] = 2048
     trust_remote_code: bool = False
@@ -102,7 +106,7 @@ class EvalConfig(Config):
     formats: Annotated[Several[Format], NotEmpty, Distinct] = ["paren"]
     styles: Annotated[Several[Style], NotEmpty, Distinct] | None = None
     draws: Draws = 1
-    demonstrations: Annotated[Several[Literal["own", "word_picking"]], NotEmpty, Distinct] = ["own"]
+    demonstrations: Annotated[Several[Demonstrations], NotEmpty, Distinct] = ["own"]
     seed: Seed = 0
     rotate: bool = False
     generate: bool = False
@@ -153,6 +157,8 @@ class Recipe(Config):
     def _coherent(self) -> Self:
         if bool(self.model.name) == bool(self.models):
             raise ValueError("set either model.name, to train one model, or models, to compare several.")
+        if self.models and self.model.revision:
+            raise ValueError("model.revision does not apply to models. Give each stage its own revision.")
         if self.models and self.schemes:
             raise ValueError("a recipe that lists models only evaluates them. Set 'schemes: []'.")
         if self.schemes and self.train.batch_size % self.data.rotations:

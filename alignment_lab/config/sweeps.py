@@ -133,6 +133,11 @@ def _dotted(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _assign(content: dict[str, Any], key: str, value: Any) -> None:
     *blocks, leaf = key.split(".")
     for block in blocks:
+        if key.startswith("eval.data.") and block == "data" and isinstance(content.get(block), str):
+            raise LabError(
+                f"{key} would discard eval.data={content[block]}, the folder of all the tasks. "
+                "In the recipe, give each task its own: eval: {data: {TASK: DIR}}."
+            )
         if not isinstance(content.get(block), dict):
             content[block] = {}
         content = content[block]

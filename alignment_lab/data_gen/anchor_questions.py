@@ -21,7 +21,14 @@ from alignment_lab.questions.files import FileOptions, read_source, with_ids
 from alignment_lab.questions.overlap import without
 from alignment_lab.questions.question import Question
 from alignment_lab.questions.sampling import stratified_order
-from alignment_lab.questions.tasks import QuestionSource, load_task, load_training_split, read_questions
+from alignment_lab.questions.tasks import (
+    QuestionSource,
+    is_shipped,
+    is_yaml,
+    load_task,
+    load_training_split,
+    read_questions,
+)
 from alignment_lab.questions.tokens import Ids
 
 EMBEDDED = "embedded"
@@ -48,8 +55,8 @@ def load_anchor_questions(
     if name == WORD_PICKING:
         settings = word_picking or DataConfig()
         return list(islice(generate(settings, "train", random.Random("anchor")), settings.questions))
-    is_file = Path(name).expanduser().exists() and Path(name).suffix.lower() not in (".yaml", ".yml")
-    if not name or (is_file and name not in bundled.names(bundled.TASKS)):
+    is_file = Path(name).expanduser().exists() and not is_yaml(Path(name))
+    if not name or (is_file and not is_shipped(name)):
         return read_questions(source, columns=columns, encoding=encoding, labelled=False)
     options: dict[str, Any] = {"columns": columns, "answer_base": answer_base, "encoding": encoding}
     if (training_split := load_training_split(source, data, **options)) is None:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Literal
 
@@ -47,10 +47,8 @@ def in_groups(questions: Iterable[Question], rotations: int, rng: random.Random,
 
 
 def _rotated(example: Example, shift: int) -> Example:
-    question, count = example.question, len(example.question.options)
-    options = question.options[count - shift :] + question.options[: count - shift]
-    rotated = replace(question, options=options, answer=(question.answer + shift) % count)
-    return Example(rotated, (example.wrong + shift) % count, (example.random + shift) % count)
+    question, count = example.question.rotated(shift), len(example.question.options)
+    return Example(question, (example.wrong + shift) % count, (example.random + shift) % count)
 
 
 @dataclass(frozen=True)

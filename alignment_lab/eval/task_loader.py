@@ -15,14 +15,20 @@ from alignment_lab.config.wording import ENGLISH, Wording
 from alignment_lab.data_gen.word_picking import word_picking_task
 from alignment_lab.errors import LabError
 from alignment_lab.progress import say
+from alignment_lab.questions import memory
 from alignment_lab.questions.eval_sets import Checks, EvalSet, make_eval_sets
 from alignment_lab.questions.overlap import decontaminate
 from alignment_lab.questions.question import Task
 from alignment_lab.questions.sampling import of_subjects
-from alignment_lab.questions.tasks import QuestionSource, is_in_memory, is_shipped, load_task, read_questions
+from alignment_lab.questions.tasks import (
+    QuestionSource,
+    is_in_memory,
+    is_shipped,
+    is_yaml,
+    load_task,
+    read_questions,
+)
 from alignment_lab.runs.fingerprint import Fingerprint
-
-_IN_MEMORY = "questions"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +46,7 @@ class TaskLoader:
     def of(cls, task: Any, keywords: Mapping[str, Any], command: str) -> Self:
         """Check a command's `task`, and those of its keywords that choose questions and prompts."""
         table = task if is_in_memory(task) else None
-        config = eval_config(task if table is None else _IN_MEMORY, keywords, command)
+        config = eval_config(task if table is None else memory.NAME, keywords, command)
         wording = Wording.read(Path(keywords["prompt"]) if keywords.get("prompt") else None)
         word_picking = validate(DataConfig, keywords.get("word_picking") or {}, f"{command}: word_picking")
         return cls(config, word_picking, wording, table)
@@ -99,9 +105,7 @@ class TaskLoader:
     def _note_unused_options(self) -> None:
         """Say which options have no effect on these tasks. A script may well give the same ones to all."""
         config, files = self.config, [entry for entry in self.config.tasks if entry != WORD_PICKING]
-        if config.data and not any(
-            is_shipped(entry) or entry.lower().endswith((".yaml", ".yml")) for entry in files
-        ):
+        if config.data and not any(is_shipped(entry) or is_yaml(Path(entry)) for entry in files):
             say("--data is for the files of a shipped task or a task YAML, and is not used.")
         if not files and (config.columns or config.encoding or config.answer_base is not None):
             say("--column, --answer-base and --encoding describe your own files, and are not used.")

@@ -41,6 +41,6 @@ class Card:
             fence="`" * max([3, *(len(run) + 1 for run in re.findall("`+", example))]),
             letters=list(zip(LETTERS, self.prompt.letter_tokens, self.prompt.letter_ids, strict=False)),
             header=meant_for.wording.header if TOPIC in meant_for.wording.header else None,
-            by_subject=self.prompt.subject != WHOLE_TASK,
+            by_subject=len(set(map(tuple, meant_for.demonstrations.values()))) > 1,
             caution=self.calibrator.fits[WHOLE_TASK].caution,
         )

@@ -30,15 +30,12 @@ class ClientPrompt:
     letter_ids: list[int]
     letter_tokens: list[str]
     shots: int
-    subject: str
-    """The subject whose demonstrations are shown, if each has its own."""
 
     @classmethod
     def of(cls, meant_for: MeantFor, tokenizer: Any) -> Self:
         paths = _foldable_paths(meant_for, tokenizer)
-        subject = min(meant_for.demonstrations, default=WHOLE_TASK) if meant_for.shots else WHOLE_TASK
-        question = Question("", _QUESTION, (_FIRST, _SECOND), 0, subject)
-        shown = meant_for.demonstrations.get(subject, [])[: meant_for.shots]
+        question = Question("", _QUESTION, (_FIRST, _SECOND), 0)
+        shown = meant_for.demonstrations.get(WHOLE_TASK, [])[: meant_for.shots]
         turns = conversation(
             question.with_instruction(meant_for.task_instruction()),
             shown,
@@ -60,7 +57,6 @@ class ClientPrompt:
             ids,
             tokenizer.convert_ids_to_tokens(ids),
             len(shown),
-            subject,
         )
 
     def text(self, question: str, options: Sequence[str]) -> str:

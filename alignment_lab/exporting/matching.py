@@ -7,7 +7,7 @@ from alignment_lab.calibration.calibrator import Calibrator
 from alignment_lab.calibration.methods import Temperature, temperature_of
 from alignment_lab.errors import LabError
 from alignment_lab.eval.model_source import AnyModel, ModelSource, OpenModel
-from alignment_lab.exporting.record import CALIBRATOR, file_of, record_of
+from alignment_lab.exporting.record import CALIBRATOR, ExportRecord, file_of, record_of
 from alignment_lab.models.probe import ROUNDING, Probe
 from alignment_lab.models.scorer import Scorer
 from alignment_lab.progress import say
@@ -39,8 +39,7 @@ def matched(calibrator: Calibrator, opened: AnyModel, force: bool) -> Calibrator
     meant_for, model = calibrator.meant_for, opened.model
     if meant_for.weights == opened.scorer.weights:
         return calibrator
-    is_in_files = model.commit or Path(model.name).expanduser().is_dir()
-    record = record_of(model.name, model.commit) if is_in_files else None
+    record = _export_record(opened)
     if record is None or record.tensors != model.tensors:
         return calibrator
     own = file_of(model.name, model.commit, CALIBRATOR)
@@ -56,12 +55,18 @@ def matched(calibrator: Calibrator, opened: AnyModel, force: bool) -> Calibrator
 def require_foldable_options(opened: AnyModel, questions: Sequence[Question]) -> None:
     """Refuse questions with letters for which an export's temperature is not exact."""
     name, options = opened.scorer.name, max(len(question.options) for question in questions)
-    record = record_of(name, None) if Path(name).expanduser().is_dir() else None
+    record = _export_record(opened)
     if record and options > record.options:
         raise LabError(
             f"A question has {options} options, and {name} is calibrated for up to {record.options}: its "
             "tokenizer splits the next letter. Use the original model and calibrator."
         )
+
+
+def _export_record(opened: AnyModel) -> ExportRecord | None:
+    """Read an export's record from the model's folder or its hub commit. A served name is not looked up."""
+    name, commit = opened.scorer.name, opened.model.commit if isinstance(opened, OpenModel) else None
+    return record_of(name, commit) if commit or Path(name).expanduser().is_dir() else None
 
 
 def with_folded(calibrator: Calibrator, temperature: float) -> Calibrator:

@@ -73,15 +73,21 @@ def save_adapter(adapted: PeftModel, folder: Path) -> None:
         raise OSError(str(error)) from error
 
 
+def linear_layers(model: PreTrainedModel) -> dict[str, torch.nn.Module]:
+    """Return every linear layer but the head, by name."""
+    modules, head = model.named_modules(), model.get_output_embeddings()
+    return {
+        name: each
+        for name, each in modules
+        if isinstance(each, torch.nn.Linear | Conv1D) and each is not head
+    }
+
+
 def _target_modules(model: PreTrainedModel, lora: AdapterConfig) -> str | list[str]:
     if lora.target_modules == ["all-linear"] and not lora.layers_to_transform:
         return "all-linear"
     if lora.target_modules == ["all-linear"]:  # PEFT chooses layers only among modules that are named
-        linear = {
-            name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | Conv1D)
-        }
-        head = model.get_output_embeddings()
-        return sorted({name.rpartition(".")[2] for name, each in linear.items() if each is not head})
+        return sorted({name.rpartition(".")[2] for name in linear_layers(model)})
     names = [name for name, _ in model.named_modules()]
     for target in lora.target_modules:  # PEFT complains only if none of them matches
         if not any(_is_named(name, target) for name in names):
@@ -102,10 +108,7 @@ def _check_options_have_an_effect(model: PreTrainedModel, lora: AdapterConfig) -
                 f"{model.name_or_path} are numbered from 0 to {count - 1}."
             )
     for excluded in options.exclude_modules or ():
-        if not any(
-            _is_named(name, excluded) and _is_target(name, module, model, lora)
-            for name, module in modules.items()
-        ):
+        if not any(_is_named(name, excluded) and _is_target(name, model, lora) for name in modules):
             raise LabError(f"lora.options.exclude_modules: '{excluded}' is no target module. Remove it.")
     for key, patterns in {
         "rank_pattern": options.rank_pattern,
@@ -116,9 +119,9 @@ def _check_options_have_an_effect(model: PreTrainedModel, lora: AdapterConfig) -
             raise LabError(f"lora.options.{key}: '{pattern}' applies to no adapted module. Remove it.")
 
 
-def _is_target(name: str, module: torch.nn.Module, model: PreTrainedModel, lora: AdapterConfig) -> bool:
+def _is_target(name: str, model: PreTrainedModel, lora: AdapterConfig) -> bool:
     if lora.target_modules == ["all-linear"]:
-        return isinstance(module, torch.nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+        return name in linear_layers(model)
     return any(_is_named(name, target) for target in lora.target_modules)
 
 

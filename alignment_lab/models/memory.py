@@ -6,10 +6,9 @@ from typing import Any
 
 import psutil
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from alignment_lab.config.recipe import AdapterConfig
-from alignment_lab.models.adapters import new_adapter
+from alignment_lab.models.adapters import linear_layers, new_adapter
 from alignment_lab.models.fast.architectures import continuing_length
 from alignment_lab.models.fast.forward import MOST_CACHE_COPIES, MOST_CACHED_BUDGETS
 from alignment_lab.models.loading import Model
@@ -21,10 +20,8 @@ class MemoryEstimate:
     def __init__(self, model: Model) -> None:
         self._skeleton = skeleton = model.skeleton()
         self._budget, self._item = model.budget.tokens, model.precision.dtype.itemsize
-        head, config = skeleton.get_output_embeddings(), model.config.get_text_config()
-        linear = [
-            m.weight for m in skeleton.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head
-        ]
+        config = model.config.get_text_config()
+        linear = [each.get_parameter("weight") for each in linear_layers(skeleton).values()]
         in_linear = sum(weight.numel() for weight in linear)
         self.weights = (
             in_linear * model.precision.linear_bytes + (skeleton.num_parameters() - in_linear) * self._item

@@ -46,7 +46,6 @@ class Server:
         self._client = _client(endpoint, self._key)
         self.contexts = self._list_models()
         """The context length of each model that the server lists."""
-        self.list_size, self._extras = _LIST_SIZES[0], _NO_FILTERS
         self.greeting = self._agree_on_parameters()
         """The reply to `GREETING`, by which other weights behind the same name are noticed."""
         if self.contexts and name not in self.contexts:

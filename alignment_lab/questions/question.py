@@ -30,6 +30,12 @@ class Question:
         line = "" if self.text.endswith(f"\n{instruction}") else f"\n{instruction}"
         return replace(self, text=self.text + line, instruction=instruction)
 
+    def rotated(self, shift: int) -> "Question":
+        """Move each option `shift` letters on. The last ones come round to the front."""
+        options, count = self.options, len(self.options)
+        answer = (self.answer + shift) % count if self.answer >= 0 else self.answer
+        return replace(self, options=options[count - shift :] + options[: count - shift], answer=answer)
+
 
 @dataclass(frozen=True)
 class Task:

@@ -37,14 +37,7 @@ def rotated_id(question_id: str, shift: int) -> str:
 
 
 def rotated(question: Question, shift: int) -> Question:
-    """Move each option `shift` letters on. The last ones come round to the front."""
-    options, count = question.options, len(question.options)
-    return replace(
-        question,
-        id=rotated_id(question.id, shift),
-        options=options[count - shift :] + options[: count - shift],
-        answer=(question.answer + shift) % count,
-    )
+    return replace(question.rotated(shift), id=rotated_id(question.id, shift))
 
 
 def _encode_rotations(encoded: EncodedEvalSet, encode: Encode) -> Rotations:

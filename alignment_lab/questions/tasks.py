@@ -55,7 +55,7 @@ def load_task(
     if not isinstance(task, str | PathLike):
         return Task(memory.NAME, tuple(with_ids(read_source(task, given, labelled=labelled))))
     path = _locate(task)
-    if not _is_yaml(path):
+    if not is_yaml(path):
         return Task(task_name(path), tuple(with_ids(read_source(path, given, labelled=labelled))))
     defined = _open_yaml(path, given, is_shipped(task))
     definition = defined.definition
@@ -90,7 +90,7 @@ def load_training_split(
     The arguments are those of `load_task`. Each id starts with 'train:'. Publishers repeat some test
     questions in their training splits, and those are still in the list.
     """
-    if not isinstance(task, str | PathLike) or not _is_yaml(path := _locate(task)):
+    if not isinstance(task, str | PathLike) or not is_yaml(path := _locate(task)):
         return None
     defined = _open_yaml(path, FileOptions(columns or {}, answer_base, encoding), is_shipped(task))
     files = defined.training_files(data)
@@ -106,7 +106,7 @@ def load_validation_split(
     encoding: str | None = None,
 ) -> list[Question] | None:
     """Load all the questions that a task draws demonstrations from, unless those are its training split."""
-    if not isinstance(task, str | PathLike) or not _is_yaml(path := _locate(task)):
+    if not isinstance(task, str | PathLike) or not is_yaml(path := _locate(task)):
         return None
     defined = _open_yaml(path, FileOptions(columns or {}, answer_base, encoding), is_shipped(task))
     if set(defined.definition.demonstrations) & set(defined.definition.train):
@@ -210,7 +210,7 @@ def _locate(task: str | PathLike[str]) -> Path:
     return path
 
 
-def _is_yaml(path: Path) -> bool:
+def is_yaml(path: Path) -> bool:
     return path.suffix.lower() in (".yaml", ".yml")
 
 

@@ -13,7 +13,7 @@ from alignment_lab.storage import replacing, require_ours
 
 COLUMNS = ("id", "question", "answer", "option", "confidence", "uncalibrated_confidence", "letter_mass")
 """Every file of answers starts with these. Release 0.1.0 wrote no others."""
-_ADDED_COLUMNS = ("probabilities", "answer_set", "abstain")
+_ADDED_COLUMNS = ("probabilities", "answer_set", "abstain", "shots_used", "missing_letters")
 _ROWS_AT_ONCE = 10_000
 _BYTE_ORDER_MARK = "\ufeff"
 """Without it, Excel does not read a CSV file as UTF-8."""

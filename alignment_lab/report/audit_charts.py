@@ -8,13 +8,13 @@ import pandas as pd
 
 from alignment_lab.audits.record import AuditRecord
 from alignment_lab.audits.shifts import History, Removal, Shift
-from alignment_lab.hashing import digest
 from alignment_lab.report import plots
-from alignment_lab.report.audit_tables import shown_metrics, title
+from alignment_lab.report.audit_tables import title
+from alignment_lab.report.audit_verdict import shown_metrics
 from alignment_lab.report.charts import Chart
 from alignment_lab.report.panels import Panel
 from alignment_lab.report.wording import metric_title, questions
-from alignment_lab.runs.model_ref import slug
+from alignment_lab.runs.model_ref import distinct_slug
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,7 +25,7 @@ _BLUE, _ORANGE, _GREEN, _GREY = "#0072B2", "#D55E00", "#009E73", "#777777"
 
 def audit_charts(history: History, record: AuditRecord) -> Iterator[Chart]:
     result = history.final.result
-    task = result.task if slug(result.task) == result.task else slug(result.task) + digest(result.task)[:6]
+    task = distinct_slug(result.task)
     name, heading = f"{task}-{result.prompt}", f"{result.model.name} on {title(history)}"
     curve = history.curve
     panels = [_change_panel(curve, metric) for metric in shown_metrics(history)]

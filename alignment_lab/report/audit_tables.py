@@ -6,7 +6,7 @@ import pandas as pd
 
 from alignment_lab.audits.shifts import History, Removal, Shift
 from alignment_lab.eval.pooling import Group
-from alignment_lab.report.audit_verdict import format_metric, leading_metric
+from alignment_lab.report.audit_verdict import shown_metrics
 from alignment_lab.report.checks import check_tables
 from alignment_lab.report.markup import Table
 from alignment_lab.report.wording import metric_title, number, signed, task_title
@@ -26,11 +26,6 @@ def title(history: History) -> str:
     parts += ["borrowed"] if prompt.shots and prompt.demonstrations != "own" else []
     parts += [f"draw {prompt.draw}"] if prompt.draw else []
     return ", ".join(parts)
-
-
-def shown_metrics(history: History) -> list[str]:
-    metrics = (leading_metric(history), "accuracy", "nll", "ece", format_metric(history))
-    return [metric for metric in metrics if metric in history.final.changes]
 
 
 def audit_tables(history: History) -> list[Table]:

@@ -112,11 +112,15 @@ def _side_effects(history: History) -> Iterator[str]:
         yield f"{capitalised(listed(amounts))} {'are' if others[1:] else 'is'} not shown to have changed."
 
 
+def shown_metrics(history: History) -> list[str]:
+    metrics = (leading_metric(history), "accuracy", "nll", "ece", format_metric(history))
+    return [metric for metric in metrics if metric in history.final.changes]
+
+
 def _too_few(history: History) -> Iterator[str]:
     final = history.final
-    metrics = (leading_metric(history), "accuracy", "nll", "ece", format_metric(history))
     needs: list[str] = []
-    for metric in (each for each in metrics if each in final.changes and is_undecided(final.changes[each])):
+    for metric in (each for each in shown_metrics(history) if is_undecided(final.changes[each])):
         change = final.changes[metric]
         count = questions_needed(final.pair, metric, change)
         number = f"about {count:,}" if count else f"over {MOST_QUESTIONS:,}"

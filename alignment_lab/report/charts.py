@@ -12,7 +12,7 @@ from alignment_lab.report.scales import SCALE_CAPTION, scale_panels
 from alignment_lab.report.sections import LEADING_METRICS, TaskResults, by_task, compared_metrics, swept_keys
 from alignment_lab.report.tables import calibration_title
 from alignment_lab.report.wording import listed, task_title, without_keys
-from alignment_lab.runs.model_ref import slug
+from alignment_lab.runs.model_ref import distinct_slug, slug
 
 _PAPERS_METRICS = ("accuracy", "ece", "confidence")
 
@@ -27,7 +27,7 @@ class Chart:
     task: TaskKey | None = None
     """None if it is about all tasks."""
     kind: str = "other"
-    """`changes` for the figure that opens a task's part of the page, and `levels` for its overview."""
+    """`levels` for a task's overview."""
 
 
 def charts_of(analysis: Analysis) -> list[Chart]:
@@ -62,7 +62,6 @@ def _changes(task: TaskResults, panels: Panels) -> Iterator[Chart]:
         "NLL (negative log-likelihood) and ECE (expected calibration error).",
         [panels.changes(differences, metric) for metric in _leading_metrics(differences)],
         task.key,
-        "changes",
     )
 
 
@@ -186,8 +185,7 @@ def _against_scale(task: TaskResults, panels: Panels) -> Iterator[Chart]:
 
 
 def _calibration_name(group: Group) -> str:
-    task = group.first.task
-    return f"{task if slug(task) == task else slug(task) + digest(task)[:6]}-{group.prompt}"
+    return f"{distinct_slug(group.first.task)}-{group.prompt}"
 
 
 def _reliability(name: str, title: str, groups: Sequence[Group], panels: Panels) -> Chart:

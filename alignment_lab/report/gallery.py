@@ -65,4 +65,4 @@ def _digest(chart: Chart) -> str:
 
 @cache
 def _drawing_code() -> str:
-    return digest_files(Path(__file__).with_name(name) for name in ("plots.py", "panels.py", "drawing.py"))
+    return digest_files(sorted(Path(__file__).parent.glob("*.py")))

@@ -112,6 +112,11 @@ def short_name(model: str) -> str:
     return Path(model).name or model
 
 
+def distinct_slug(text: str) -> str:
+    """Add a digest to a name that had to be changed, so that it stays apart from similar ones."""
+    return text if slug(text) == text else slug(text) + digest(text)[:6]
+
+
 def slug(text: str) -> str:
     """Make `text` safe as part of a file name."""
     return re.sub(r"[^\w.+=-]+", "_", text).strip("._")[:80] or "_"

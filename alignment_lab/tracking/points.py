@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from alignment_lab.audits.record import AuditRecord
 from alignment_lab.audits.shifts import histories
 from alignment_lab.calibration.stored import read_results
+from alignment_lab.eval.adapter_scales import SCALE
 from alignment_lab.eval.compare import analyse
 from alignment_lab.eval.results import Result
 from alignment_lab.runs.model_ref import BASE, ModelRef, slug
@@ -32,7 +33,7 @@ def result_points(run: Run, model: ModelRef) -> Iterator[Point]:
         for step, values in curve.points.items():
             yield Point(_series("checkpoints", curve.base.first), step, _defined({**values, "n": curve.n}))
     for result in results:
-        if result.final and result.model.id == model.id:
+        if result.final and (result.method or result.model.id == model.id):
             counts = {"n": result.n, "n_skipped": result.n_skipped, "n_fewer_shots": result.n_fewer_shots}
             fit = result.calibration
             of_fit = {"temperature": fit.temperature, "ece_change": fit.ece_change.value} if fit else {}
@@ -68,7 +69,9 @@ def audit_points(run: Run) -> Iterator[Point]:
 
 def _series(kind: str, result: Result) -> str:
     task = result.task + ("-partial" if result.partial else "")
-    return "/".join([kind, task, str(result.prompt), *([result.method] if result.method else [])])
+    scale = result.model.variant.get(SCALE)
+    method = result.method and result.method + ("" if scale is None else f"-scale{scale}")
+    return "/".join([kind, task, str(result.prompt), *([method] if method else [])])
 
 
 def _defined(values: Mapping[str, float | None]) -> dict[str, float]:

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from transformers import TrainerCallback, TrainerControl
 
-from alignment_lab.config.keywords import Demonstrations, OneOrMore, PathLike
+from alignment_lab.config.keywords import OneOrMore, PathLike
 from alignment_lab.config.prompt import Format, Style
+from alignment_lab.config.recipe import Demonstrations
 from alignment_lab.errors import LabError
 from alignment_lab.eval.measures import Measurements, measure_scores
 from alignment_lab.eval.scores import Scores

@@ -31,6 +31,7 @@ from alignment_lab.models.fast.forward import all_logits
 from alignment_lab.models.fast.prefix_tree import Ints, PrefixTree
 from alignment_lab.models.loading import Model
 from alignment_lab.progress import progress, say
+from alignment_lab.questions import memory
 from alignment_lab.questions.overlap import without
 from alignment_lab.questions.tasks import QuestionSource, is_in_memory
 from alignment_lab.training.callback import CalibrationCallback
@@ -94,7 +95,7 @@ class CalibrationGuard(TrainerCallback):
         self._trainer, self._model = trainer, Model.in_memory(trainer.model, trainer.processing_class)
         self._wording = Wording.read(Path(prompt) if prompt else None)
         source = EMBEDDED if task is None else task
-        name = "questions" if is_in_memory(source) else str(source)
+        name = memory.NAME if is_in_memory(source) else str(source)
         folder = validate(EvalConfig, {"tasks": [name], "data": data or {}}, _NAME).data_for(name)
         questions = load_anchor_questions(source, folder, columns=columns, encoding=encoding)
         self._questions = in_anchor_order(questions, self._settings.seed)

@@ -7,11 +7,10 @@ from alignment_lab import bundled
 from alignment_lab.config.schema import read_mapping, validate
 from alignment_lab.errors import LabError, suggestion
 from alignment_lab.runs.model_ref import BASE
-from alignment_lab.training.data_files import write_rows
 from alignment_lab.training.objectives import OBJECTIVES
 from alignment_lab.training.objectives.base import Scheme
 
-__all__ = ["Scheme", "describe_definition", "load_schemes", "write_rows"]
+__all__ = ["Scheme", "describe_definition", "load_schemes"]
 
 
 def load_schemes(wanted: Sequence[str], listed: Sequence[str] = ()) -> dict[str, Scheme]:

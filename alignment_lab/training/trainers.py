@@ -24,8 +24,6 @@ from alignment_lab.training.plan import Job
 from alignment_lab.training.reference import Reference
 from alignment_lab.training.trl_patch import SharedPrefixForward, TrainerPatch, patched
 
-__all__ = ["JobTrainer", "Progress", "StepLog"]
-
 # transformers renamed this argument within the range of versions that we support, and warns of the old name.
 CHECKPOINTING = (
     "activation_checkpointing"
@@ -155,7 +153,6 @@ def _options(job: Job, trl: TrlTrainer, module: PreTrainedModel, steps_done: int
         "gradient_accumulation_steps": train.accumulation_steps,
         "optim": "adamw_torch_fused",
         "learning_rate": train.learning_rate,
-        "warmup_steps": train.warmup_steps,
         "weight_decay": train.weight_decay,
         "max_grad_norm": train.max_grad_norm,
         "remove_unused_columns": False,

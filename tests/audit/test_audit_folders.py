@@ -221,3 +221,11 @@ def test_checkpoints_that_do_not_fit_the_base_are_refused_before_it_is_scored(
     with pytest.raises(lab.LabError, match=r"does not fit this model.*Give the model"):
         lab.audit("deeper", exam, base=tiny_model)
     assert not scored
+
+
+def test_a_starting_adapter_on_another_base_than_the_fine_tunes_is_refused(train, tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "unmerged")
+    random_adapter(load(tmp_path / "unmerged")).save_pretrained(tmp_path / "sft")
+    train(2)
+    with pytest.raises(lab.LabError, match=r"is one on .*unmerged, and the two must share their base"):
+        lab.audit(tmp_path / "tuned", "general_knowledge", base=tmp_path / "sft", out=tmp_path / "run")

@@ -14,6 +14,8 @@ import alignment_lab as lab
 from alignment_lab.eval.adapter_scales import scaled_sources
 from alignment_lab.models.local import LocalScorer
 from alignment_lab.report.scales import scale_panels
+from alignment_lab.runs.run import Run
+from alignment_lab.tracking.points import result_points
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 
@@ -78,3 +80,20 @@ def test_the_keyword_takes_numbers_or_text(given, scales):
 def test_a_mistake_in_the_scales_is_named(given, message):
     with pytest.raises(lab.LabError, match=message):
         scaled_sources("model", {"adapter": "tuned", "adapter_scale": given}, "eval")
+
+
+def test_each_scale_of_a_calibration_is_logged_under_its_own_name_and_can_be_exported(adapted, tiny_model):
+    options = {"adapter": "tuned", "adapter_scale": "0,0.5,1", "methods": "constant", "out": "run"}
+    rows = [row for row in lab.calibrate(tiny_model, quiz(), **options).rows if row["method"] == "constant"]
+    run = Run(Path("run"))
+    logged = {point.series: point.values["nll"] for point in result_points(run, run.stored_rows()[0].model)}
+    for row in rows:
+        assert (
+            logged[f"final/quiz/0shot-paren-plain/constant-scale{row['variant']['adapter_scale']}"]
+            == row["nll"]
+        )
+    assert len({row["nll"] for row in rows}) == 3
+    assert (
+        lab.export(tiny_model, Path("run", rows[0]["calibrator"]), "exported", adapter="tuned").temperature
+        == 2.5
+    )

@@ -7,11 +7,13 @@ import sys
 
 import numpy as np
 import pytest
+from fine_tunes import random_adapter
 from parts import plain_scores, save_model, tiny_network
 from peft import LoraConfig, get_peft_model
 from scipy.special import softmax
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
+from user_files import quiz
 
 import alignment_lab as lab
 from alignment_lab.calibration import METHODS
@@ -369,3 +371,32 @@ def test_objects_in_place_of_paths_get_a_remedy(calibrated, tiny_model):
         lab.evaluate(tiny_model, "general_knowledge", adapter=tiny_network())
     with pytest.raises(lab.LabError, match="word_picking: unknown key 'option'"):
         lab.calibrate(tiny_model, "word_picking", word_picking={"option": 3})
+
+
+def test_tasks_whose_names_look_alike_in_a_file_name_keep_their_own_calibrators(tiny_model, in_tmp_path):
+    tasks = [quiz("my set.csv"), quiz("my_set.csv", start=20)]
+    results = lab.calibrate(tiny_model, tasks, methods="constant", out="run")
+    fitted_for = [lab.Calibrator.load(results.out / row["calibrator"]).meant_for.task for row in results.rows]
+    assert fitted_for == [row["task"] for row in results.rows] and len(set(fitted_for)) == 2
+
+
+@pytest.mark.parametrize("pinned", ["revision", "base_revision"])
+def test_an_adapter_is_matched_with_the_revision_of_the_base_that_it_sits_on(pinned, tmp_path, monkeypatch):
+    class Opened(Exception):
+        pass
+
+    def open_base(base, aligned, *_):
+        raise Opened(base.config.revision, aligned.config.revision)
+
+    random_adapter(tiny_network()).save_pretrained(tmp_path / "adapter")
+    monkeypatch.setattr("alignment_lab.commands.calibrate.open_scaled", lambda *_: [None])
+    monkeypatch.setattr("alignment_lab.commands.calibrate._open_base", open_base)
+    with pytest.raises(Opened) as found:
+        lab.calibrate(
+            tmp_path / "adapter",
+            sums(12, answer="A"),
+            base="org/base",
+            out=tmp_path / "run",
+            **{pinned: "v1"},
+        )
+    assert found.value.args == ("v1", "v1")

@@ -229,3 +229,13 @@ def test_an_adapter_that_cannot_be_merged_is_refused(tiny_model):
     trained(network, layer_replication=[[0, 2], [1, 2]]).save_pretrained("adapter")
     with pytest.raises(lab.LabError, match="cannot be merged"):
         lab.export(tiny_model, calibrated(tiny_model, adapter="adapter"), "exported", adapter="adapter")
+
+
+@pytest.mark.parametrize("subjects", ["a", "ab"])
+def test_the_card_says_when_each_subject_has_its_own_demonstrations(subjects, tiny_model):
+    for name, start in {"scored": 0, "shown": 20}.items():
+        rows = [row | {"subject": subjects[n % len(subjects)]} for n, row in enumerate(exam(6, start))]
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("exam.yaml").write_text("questions: scored.jsonl\ndemonstrations: shown.jsonl\n")
+    lab.export(tiny_model, calibrated(tiny_model, task="exam.yaml", shots=2), "exported")
+    assert ("has its own" in Path("exported/README.md").read_text()) == (len(subjects) > 1)

@@ -152,7 +152,7 @@ def test_the_papers_orders_are_cross_validated_by_question(sharp, questions, tmp
         losses.append(-others.logprobs(asked.letter_logprobs[own])[:, asked.answers[own][0]].mean())
     validation = results.rows[1]["cross_validation"]
     assert (validation["questions"], validation["nll"]) == (4, pytest.approx(np.mean(losses)))
-    assert "no gain in cross-validated NLL is beyond noise" in said(results)
+    assert "has the least cross-validated NLL, but its gain is within noise" in said(results)
 
 
 def test_one_method_is_recommended_however_the_rows_were_added(fitted, tmp_path):

@@ -136,3 +136,14 @@ def test_help_and_mistakes_come_without_importing_torch_or_a_traceback(arguments
     assert "Usage" in done.stdout or "Did you mean" in done.stderr
     assert " torch\n" not in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_one_tasks_folder_does_not_discard_the_folder_of_all(tmp_path):
+    (tmp_path / "mine.yaml").write_text("model: {name: m}\neval: {data: all}\n")
+    with pytest.raises(LabError, match=r"eval\.data\.mmlu would discard eval\.data=all"):
+        load_recipe(tmp_path / "mine.yaml", ["eval.data.mmlu=one"])
+
+
+def test_a_revision_that_no_listed_model_would_get_is_refused():
+    with pytest.raises(LabError, match="Give each stage its own revision"):
+        load_recipe("zephyr", ["model.revision=abc"])

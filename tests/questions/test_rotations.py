@@ -45,3 +45,9 @@ def test_a_rotation_never_regains_a_demonstration_that_its_question_lost(byte_le
     shortened = replace(plain, items=(replace(plain.items[1], shots=1),))
     (item,) = rotations_of(shortened, encode).encoded.items
     assert ("Example 0" in item.prompt, "Example 1" in item.prompt) == (True, False)
+
+
+def test_rotating_a_question_without_an_answer_invents_none():
+    assert Question("1", "Which?", ("a", "b", "c"), -1).rotated(1) == Question(
+        "1", "Which?", ("c", "a", "b"), -1
+    )

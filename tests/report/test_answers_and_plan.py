@@ -25,7 +25,9 @@ def test_answers_are_saved_as_json_lines_and_as_csv_with_no_formula(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.CSV"])
-@pytest.mark.parametrize("earlier", [ANSWERED, SKIPPED])
+@pytest.mark.parametrize(
+    "earlier", [ANSWERED, SKIPPED, ANSWERED | {"abstain": True, "shots_used": 5, "missing_letters": ["B"]}]
+)
 def test_earlier_answers_are_replaced(name, earlier, tmp_path):
     Answers([earlier]).save(tmp_path / name)
     Answers([ANSWERED | {"id": "newer"}]).save(tmp_path / name)
