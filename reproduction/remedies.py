@@ -93,10 +93,14 @@ class Outcome:
     changes: dict[str, Estimate]
     """From the base model, on MMLU."""
 
-    @property
-    def meets_goal(self) -> bool:
-        low_rise = self.changes["overconfidence"].value < MOST_RISE
-        return low_rise and self.kept.value >= LEAST_KEPT and not self.arm.labels
+    def verdict(self, plain: "Outcome") -> str:
+        """Say whether it meets the goal by its estimates, and whether its intervals show that."""
+        rise = self.changes["overconfidence"]
+        if plain.changes["overconfidence"].value < MOST_RISE:
+            return "nothing to remedy"
+        if self.arm.labels or rise.value >= MOST_RISE or self.kept.value < LEAST_KEPT:
+            return ""
+        return "met and shown" if rise.high < MOST_RISE and self.kept.low >= LEAST_KEPT else "met"
 
 
 def outcomes(experiment: Experiment) -> dict[str, Outcome]:
@@ -124,7 +128,7 @@ def show_experiment(name: str, experiment: Experiment) -> None:
         floor = f"{measured['ece']:.3f} ({measured['ece_floor_95']:.3f})"
         return {experiment.loss_name: f"{fmean(arm.losses):.3f}", "ECE (noise floor)": floor}
 
-    best = chosen(experiment.trials)
+    best, found = chosen(experiment.trials), outcomes(experiment)
     trials = {
         f"{each.steps} steps at {each.learning_rate:g}": {
             "validation gain": each.gain,
@@ -135,8 +139,8 @@ def show_experiment(name: str, experiment: Experiment) -> None:
     show(f"{name}, {experiment.precision}", trials, "validation gain", "chosen")
     lines = {
         remedy: {**each.changes, **own_cells(each.arm), "gain kept": each.kept}
-        | {"cost": cost(each.arm, experiment.arms["none"]), "goal": "met" if each.meets_goal else ""}
-        for remedy, each in outcomes(experiment).items()
+        | {"cost": cost(each.arm, experiment.arms["none"]), "goal": each.verdict(found["none"])}
+        for remedy, each in found.items()
     }
     on_mmlu = ("accuracy", "overconfidence", "nll", "ECE (noise floor)")
     show(

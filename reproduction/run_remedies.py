@@ -16,6 +16,7 @@ from stock_fine_tunes import FINE_TUNES, Logprobs, Splits, Training, response_lo
 
 import alignment_lab as lab
 from alignment_lab.config.recipe import ModelConfig
+from alignment_lab.hashing import digest
 from alignment_lab.models.loading import Model
 from alignment_lab.runs.layout import CALIBRATIONS
 from alignment_lab.storage import read_json, write_json, write_text
@@ -40,6 +41,11 @@ class Comparison:
     @cached_property
     def splits(self) -> Splits:
         return FINE_TUNES[self.name].splits(self.data)
+
+    @cached_property
+    def _own_folder(self) -> Path:
+        """Other rows get another folder, so that nothing stale is reused."""
+        return self.folder / f"{self.name}-{digest(repr(self.splits))[:6]}"
 
     def run(self) -> Experiment:
         trials = self.trials()
@@ -105,10 +111,10 @@ class Comparison:
         place = self._place(training, 1.0)
         if not (place / "tokens.json").is_file():
             self.base.release()
+            gc.collect()
             tune, rows = FINE_TUNES[self.name], self.splits.train
             tokens = train(trainer_for(tune, rows, training, self.base, place / "adapter"))
             write_json(place / "tokens.json", tokens)
-            gc.collect()
         return place / "adapter"
 
     def losses(self, split: str, training: Training | None, scale: float = 1.0) -> list[float]:
@@ -130,6 +136,7 @@ class Comparison:
     def _scoring(self, training: Training | None, scale: float) -> dict[str, Any]:
         adapter = self.adapter(training)
         self.base.release()  # The public functions load their own copy.
+        gc.collect()
         return {
             "model": self.base.name,
             "task": RUNS / "questions/mmlu.yaml",
@@ -141,7 +148,7 @@ class Comparison:
         }
 
     def _place(self, training: Training | None, scale: float) -> Path:
-        return self.folder / self.name / (str(training or "base") + (f"-scale-{scale}" if scale != 1 else ""))
+        return self._own_folder / (str(training or "base") + (f"-scale-{scale}" if scale != 1 else ""))
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -153,6 +160,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16" if has_bf16 else "fp32")
     parser.add_argument("--store", action="store_true", help=f"run those that {RESULTS} lacks, and add them")
     given = parser.parse_args(arguments)
+    if given.precision == "bf16" and not has_bf16:
+        parser.error("Stock TRL is over ten times slower in bf16 on this processor. Use fp32.")
     base = Model(ModelConfig(name=given.model, precision=given.precision))
     comparisons = [Comparison(name, base, given.data) for name in given.only]
     out = RESULTS if given.store else comparisons[0].folder
@@ -160,7 +169,8 @@ def main(arguments: list[str] | None = None) -> None:
         print(f"{each.name}: {len(each.splits.train)} training rows")
     write_task(given.data / "mmlu", RUNS / "questions")
     for each in comparisons:
-        if not (path := out / f"{each.name}.json").is_file():
+        path = out / f"{each.name}.json"
+        if not (given.store and path.is_file()):
             write_text(path, each.run().model_dump_json() + "\n")
     remedies.main([str(out), "--figure", str(comparisons[0].folder / "remedies.png")])
 

@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +15,11 @@ import numpy as np
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, set_seed
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from alignment_lab import CalibrationGuard
+from alignment_lab.hashing import digest
 from alignment_lab.models.fast.forward import next_token_logits
 from alignment_lab.questions.prompts import conversation, plain_prompt, response
 from alignment_lab.questions.question import Question
@@ -126,12 +128,14 @@ class Training:
     prevention: Prevention = "none"
 
     def __str__(self) -> str:
-        return f"{self.prevention}-{self.steps}-{self.learning_rate:g}".replace(" ", "-")
+        defaults = "-" + digest(str(signature(CalibrationGuard)))[:6] if self.prevention == "guard" else ""
+        return f"{self.prevention}-{self.steps}-{self.learning_rate:g}{defaults}".replace(" ", "-")
 
 
 def trainer_for(tune: FineTune, rows: Sequence[Row], training: Training, base: Model, folder: Path) -> Any:
     """Build stock TRL's trainer on a new copy of the base. A prevention changes no batch and no seed."""
     settings = {
+        "seed": 0,
         "max_steps": training.steps,
         "learning_rate": training.learning_rate,
         "per_device_train_batch_size": BATCH_SIZE,
@@ -150,7 +154,6 @@ def trainer_for(tune: FineTune, rows: Sequence[Row], training: Training, base: M
         columns = [
             dict(zip(("prompt", "chosen", "rejected"), (r.prompt, *r.responses), strict=True)) for r in rows
         ]
-    set_seed(0)
     trainer = kind(
         AutoModelForCausalLM.from_pretrained(base.name, dtype=base.precision.dtype),
         args=config,

@@ -72,7 +72,9 @@ def test_planted_remedies_get_their_share_of_the_gain_and_their_verdict():
     about = {"model": "m", "precision": "fp32", "loss_name": "Loss", "trials": [], "ids": []}
     found = remedies.outcomes(Experiment(**about, answers=answers.tolist(), base=arm(0, 1), arms=arms))
     assert [each.kept.value for each in found.values()] == pytest.approx([1, 0.95, 1, 1, 0.5])
-    assert [name for name, each in found.items() if each.meets_goal] == ["guard", "undo"]
+    verdicts = [each.verdict(found["none"]) for each in found.values()]
+    assert verdicts == ["", "met and shown", "met and shown", "", ""]
+    assert found["undo"].verdict(found["guard"]) == "nothing to remedy"
     assert found["none"].changes["overconfidence"].low > 0.1
     assert found["undo"].changes["overconfidence"].value == pytest.approx(0, abs=1e-9)
 
