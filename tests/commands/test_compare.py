@@ -352,7 +352,7 @@ def test_one_question_gives_no_interval_and_the_bare_format_no_format_probabilit
     (row,) = json.loads(comparison.table("json"))
     assert (row["confidence_change_low"], row["format_prob_change"]) == (None, None)
     assert row["letter_mass_change"] == pytest.approx(-0.5)
-    assert "letter mass" in text_of(comparison)
+    assert "confidence mass sft-choice" in text_of(comparison)  # The heading has "letter" above "mass".
 
 
 def test_names_stay_text_in_every_format(tmp_path):
