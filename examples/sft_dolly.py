@@ -29,7 +29,6 @@ SFTTrainer(
         max_steps=32,
         per_device_train_batch_size=6,
         learning_rate=5e-4,
-        gradient_checkpointing=False,
         logging_steps=2,
         save_steps=8,
         use_cpu=not torch.cuda.is_available(),
