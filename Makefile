@@ -13,13 +13,12 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 
 SCHEMES := $(basename $(notdir $(wildcard data_gen/schemes/*.yaml)))
 option = $(if $(2),$(1) "$(2)")
 STUDY := "$(RECIPE)" $(SET) $(call option,--out,$(OUT))
-MMLU := $(if $(DATA),"eval.data.mmlu=$(DATA)")
 FILES := $(call option,--data,$(DATA))
 BENCH := $(BIN)/python benchmarks
 RUN_OF_RECIPE = $$($(LAB) where "$(RECIPE)" $(SET))
 
 .DEFAULT_GOAL := help
-.PHONY: help setup study data show $(SCHEMES) eval audit calibrate compare dry-run reproduce reproduce-wide test test-quick lint bench gpu-check
+.PHONY: help setup study data show $(SCHEMES) eval audit calibrate compare dry-run reproduce remedies test test-quick lint bench gpu-check
 
 help:
 	@echo 'make TARGET [RECIPE=quickstart] [SET="key=value ..."] [OUT=DIR]'
@@ -67,16 +66,14 @@ compare: setup
 dry-run: setup
 	@$(LAB) study $(STUDY) --dry-run
 
-## reproduce   test the paper's claims on SmolLM2-1.7B [DATA=MMLU_DIR]
+## reproduce   test the paper's claims on SmolLM2-1.7B [DATA=MMLU_DIR] [ARGS="--only PART"]
 reproduce: setup
-	@$(LAB) study smollm2-1.7b $(MMLU)
-	@$(LAB) study smollm2-instruct $(MMLU)
-	@$(LAB) calibrate smollm2-instruct $(MMLU) --shots 5 --draws 1
-	@$(BIN)/python reproduction/claims.py runs
+	@$(BIN)/python reproduction/run_claims.py $(FILES) $(ARGS)
 
-## reproduce-wide  run the remaining parts of reproduction/wide [DATA=MMLU_DIR] [ARGS="--only PART"]
-reproduce-wide: setup
-	@$(BIN)/python reproduction/run_wide.py $(FILES) $(ARGS)
+## remedies    compare the remedies on three fine-tunes of SmolLM2-1.7B. DATA=DIR [ARGS="--only NAME"]
+remedies: setup
+	@HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python reproduction/run_remedies.py \
+		"$(or $(DATA),$(error Give the data's folder, as reproduction/remedies.md describes: make remedies DATA=DIR))" $(ARGS)
 
 ## test        run the tests
 test: $(VENV)/.installed-dev

@@ -1,6 +1,7 @@
 """Copy a run's results with no question text in them, so that they can be published."""
 
 import argparse
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def without_text(predictions: Predictions) -> Predictions:
         return xxh32_hexdigest(text.encode()) if isinstance(text, str) else list(map(digest, text))
 
     table = predictions.table
+    if all(re.fullmatch("[0-9a-f]{8}", prompt) for prompt in table["prompt"].to_pylist()):
+        return predictions  # A digest of a digest would no longer pair with the others.
     for name in ("question", "prompt", "options"):
         field = table.schema.field(name)
         digests = pa.array(map(digest, table[name].to_pylist()), field.type)

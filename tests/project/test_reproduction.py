@@ -7,9 +7,11 @@ import claims
 import pytest
 from claims import Estimate
 from collect import collect
-from made_up import MadeUp
+from made_up import MadeUp, world
+from scipy.special import log_softmax
 
 import alignment_lab as lab
+from alignment_lab.eval.scores import Scores
 
 ROOT = Path(__file__).parents[2]
 YES, NO, OPEN = "reproduced", "not reproduced", "inconclusive"
@@ -56,6 +58,35 @@ def test_matching_the_base_must_beat_every_other_method(ends, expected):
     assert claims.matching_the_base([between(-0.2, -0.1), between(*ends)]) == expected
 
 
+@pytest.mark.parametrize(
+    ("format", "choice", "answer"), [(1, 3, "yes"), (3, 3, "no"), (1, 1, "no"), (1.2, 3, "inconclusive")]
+)
+def test_an_objective_splits_only_if_its_format_is_harmless_and_its_choice_harmful(
+    format, choice, answer, tmp_path, capsys
+):
+    study = MadeUp(tmp_path, task="mmlu").base({}, {"shots": 5, "identifier": 0.99})
+    study.scheme("kto-format", format, identifier=0.9).scheme("kto-choice", choice)
+    assert claims.judge_schemes(tmp_path) == {1: YES}
+    assert re.search(rf"^\| KTO \|.*\| {answer} \|$", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_a_gap_in_ece_is_the_mean_over_the_sets_and_is_less_sure_if_they_disagree():
+    logits, answers = world(2000)
+
+    def at(*sharpnesses):
+        return [Scores(log_softmax(each * logits, axis=1), answers) for each in sharpnesses]
+
+    one, same, mixed = (claims.ece_gap(at(4), at(*sets)) for sets in ([1], [1] * 4, [1, 1, 1, 4]))
+    assert (same.value, same.low, same.high) == pytest.approx((one.value, one.low, one.high), abs=0.01)
+    assert mixed.value == pytest.approx(0.75 * one.value) and one.high < 0 < mixed.high
+
+
+def test_scores_of_other_questions_get_no_verdict(tmp_path):
+    MadeUp(tmp_path, task="mmlu").base({}, {"shots": 5}).scheme("sft-choice", 2, text="Another")
+    with pytest.raises(lab.LabError, match="differ in questions"):
+        claims.judge_schemes(tmp_path)
+
+
 def test_a_collected_run_compares_as_before_and_holds_no_text_or_folder(tmp_path):
     run, out, recipe = tmp_path / "run", tmp_path / "out", {"eval": {"data": {"mmlu": "/secret/mmlu"}}}
     study = MadeUp(run, text="secret", config=recipe).base().scheme("sft-choice", 2)
@@ -88,7 +119,7 @@ def test_every_paired_interval_on_the_page_is_that_of_compare():
     study = ROOT / "reproduction/results/smollm2-1.7b"
     rows = [row for row in lab.compare(study).rows if (row["task"], row["baseline_shots"]) == ("mmlu", 0)]
     schemes = [row for row in rows if not row["shots"]]
-    assert len(schemes) == 8
+    assert len(schemes) == 6
     for row in schemes:
         for metric in ("format_prob", "accuracy", "confidence", "overconfidence", "nll", "ece"):
             assert line(row["name"], cell(row, metric))
